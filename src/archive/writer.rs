@@ -1,0 +1,126 @@
+//! Writing an archive so that every finished sample survives whatever happens next.
+
+use std::fs::{self, File, TryLockError};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::manifest::Manifest;
+use super::sample::Sample;
+use super::{Archive, LOGITS, LOGS, MANIFEST, SAMPLES, checksums, logits_name};
+use crate::files;
+
+/// The right to write a folder. The kernel releases it however the process ends.
+pub struct Lock {
+    pub folder: PathBuf,
+    _held: File,
+}
+
+impl Lock {
+    pub fn take(folder: &Path) -> Result<Self> {
+        let held =
+            File::open(folder).with_context(|| format!("cannot open {}", folder.display()))?;
+        match held.try_lock() {
+            Err(TryLockError::WouldBlock) => {
+                bail!(
+                    "another ssd-bench is writing {}: wait for it, or choose another --out",
+                    folder.display()
+                )
+            }
+            // Some network file systems have no locks, which should not stop a sweep.
+            Ok(()) | Err(TryLockError::Error(_)) => {
+                Ok(Self { folder: folder.to_owned(), _held: held })
+            }
+        }
+    }
+}
+
+/// Whether `folder` holds an archive to resume. Anything else in the way is an error.
+pub fn holds_archive(folder: &Path, resume: bool) -> Result<bool> {
+    if !folder.exists() {
+        return Ok(false);
+    }
+    let name = folder.display();
+    let listing = fs::read_dir(folder).with_context(|| format!("--out {name} is not a folder"))?;
+    Lock::take(folder)?;
+    if folder.join(MANIFEST).exists() {
+        ensure!(
+            resume,
+            "{name} already holds an archive: add --resume to finish it, or choose another --out"
+        );
+        return Ok(true);
+    }
+    let mut others = listing
+        .flatten()
+        .filter(|entry| !checksums::is_litter(&entry.file_name().to_string_lossy()));
+    ensure!(
+        others.next().is_none(),
+        "{name} already holds something else: choose an empty or new folder for --out"
+    );
+    Ok(false)
+}
+
+pub struct Writer {
+    pub lock: Lock,
+    samples: File,
+}
+
+impl Writer {
+    pub fn create(folder: &Path, manifest: &Manifest) -> Result<(Self, Archive)> {
+        fs::create_dir_all(folder)
+            .with_context(|| format!("cannot create {}", folder.display()))?;
+        let lock = Lock::take(folder)?;
+        ensure!(
+            !folder.join(MANIFEST).exists(),
+            "another sweep has just written {}: choose another --out",
+            folder.display()
+        );
+        files::replace(&folder.join(MANIFEST), serde_json::to_string_pretty(manifest)? + "\n")?;
+        let archive = Archive::open(folder)?;
+        Ok((Self::resume(lock, &archive)?, archive))
+    }
+
+    /// Drops a torn last line.
+    pub fn resume(lock: Lock, archive: &Archive) -> Result<Self> {
+        let path = lock.folder.join(SAMPLES);
+        let open = || {
+            fs::create_dir_all(lock.folder.join(LOGS))?;
+            let mut samples = File::options().append(true).create(true).open(&path)?;
+            samples.set_len(archive.whole_bytes)?;
+            if fs::read(&path)?.last().is_some_and(|&last| last != b'\n') {
+                samples.write_all(b"\n")?;
+            }
+            std::io::Result::Ok(samples)
+        };
+        let samples = open().with_context(|| format!("cannot write {}", path.display()))?;
+        Ok(Self { lock, samples })
+    }
+
+    pub fn write_log(&self, name: &str, text: &str) -> Result<()> {
+        files::replace(&self.lock.folder.join(name), text)
+    }
+
+    /// Named by their hash, so that equal logits are stored once.
+    pub fn write_logits(&self, bytes: &[u8]) -> Result<()> {
+        let path = self.lock.folder.join(logits_name(&files::sha256(bytes)));
+        if path.exists() {
+            return Ok(());
+        }
+        fs::create_dir_all(self.lock.folder.join(LOGITS))
+            .with_context(|| format!("cannot write {}", path.display()))?;
+        files::replace(&path, bytes)
+    }
+
+    pub fn append(&mut self, sample: &Sample) -> Result<()> {
+        let (line, length) =
+            (serde_json::to_string(sample)? + "\n", self.samples.metadata()?.len());
+        let written =
+            self.samples.write_all(line.as_bytes()).and_then(|()| self.samples.sync_data());
+        if written.is_err() {
+            let _ = self.samples.set_len(length);
+        }
+        written
+            .with_context(|| format!("cannot write {}", self.lock.folder.join(SAMPLES).display()))
+    }
+}

@@ -1,0 +1,78 @@
+//! What `--model` names: `demo`, a folder or a hub id.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail};
+
+use super::architecture::Architecture;
+use super::config::Config;
+use super::hub::Repository;
+use super::{demo, presets, shards};
+
+pub const DEMO: &str = "demo";
+
+/// How much of a hub model to download.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Need {
+    Config,
+    Tokenizer,
+    /// The weights, whatever the family.
+    Weights,
+    /// The weights, if the built-in arms can run them.
+    Runnable,
+}
+
+pub struct Located {
+    pub folder: PathBuf,
+    /// The hub's commit.
+    pub commit: Option<String>,
+}
+
+/// Relative paths start at `base`.
+pub fn locate(model: &str, base: &Path, need: Need) -> Result<Located> {
+    let local = |folder| Ok(Located { folder, commit: None });
+    if model == DEMO {
+        return local(demo::folder()?);
+    }
+    let path = match (model.strip_prefix("~/"), dirs::home_dir()) {
+        (Some(rest), Some(home)) => home.join(rest),
+        _ => std::path::absolute(base.join(model))?.components().collect(),
+    };
+    if path.is_dir() {
+        if need == Need::Runnable
+            && !path.join("config.json").exists()
+            && let Some(gguf) = shards::with_extension(&path, &["gguf"]).first()
+        {
+            bail!(shards::gguf_refusal(gguf));
+        }
+        return local(path);
+    }
+    if path.exists() {
+        if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf")) {
+            bail!(shards::gguf_refusal(&path));
+        }
+        bail!("{model} is a file: give the folder that holds the model's config.json");
+    }
+    let Some(repository) = Repository::parse(model) else {
+        bail!("there is no folder {model}: a model is a folder, a hub id (org/name) or `{DEMO}`");
+    };
+    let folder = repository.download(need)?;
+    let commit = folder.file_name().map(|name| name.to_string_lossy().into_owned());
+    Ok(Located { folder, commit })
+}
+
+/// The config of a preset, a JSON file or anything that `locate` takes.
+pub fn config(model: &str) -> Result<Config> {
+    let path = Path::new(model);
+    if path.is_file() && !model.to_lowercase().ends_with(".gguf") {
+        return Config::read(path);
+    }
+    match presets::config(model) {
+        Some(config) if !path.exists() => Ok(config),
+        _ => Config::read(&locate(model, Path::new("."), Need::Config)?.folder.join("config.json")),
+    }
+}
+
+pub(super) fn check_runnable(config: &Path) -> Result<()> {
+    Architecture::read(&Config::read(config)?).map(drop)
+}

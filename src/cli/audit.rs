@@ -1,0 +1,38 @@
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use super::{print, print_json};
+use crate::archive::{Archive, audit};
+use crate::report::document::one_line;
+use crate::report::summary::Verdict;
+
+/// Check an archive against its own checksums, plan, logs and samples, running nothing in it
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  ssd-bench audit results/demo")]
+pub struct Args {
+    #[arg(value_name = "DIR")]
+    archive: PathBuf,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(args: Args) -> Result<Verdict> {
+    let audit = audit::audit(&Archive::open_damaged(&args.archive)?)?;
+    let verdict = Verdict::of(audit.findings.is_empty());
+    if args.json {
+        let mut object = serde_json::to_value(&audit)?;
+        object["verdict"] = verdict.name().into();
+        return print_json(&object).map(|()| verdict);
+    }
+    for (label, lines) in [("mismatch", &audit.findings), ("note", &audit.notes)] {
+        lines.iter().try_for_each(|line| print(&format!("{label}: {}", one_line(line))))?;
+    }
+    let (files, samples, mismatches) = (audit.files, audit.samples, audit.findings.len());
+    print(&format!(
+        "Audit: {}. Files: {files}; samples: {samples}; mismatches: {mismatches}.",
+        verdict.name()
+    ))?;
+    Ok(verdict)
+}

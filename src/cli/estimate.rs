@@ -1,0 +1,202 @@
+use std::collections::BTreeMap;
+
+use anyhow::{Result, ensure};
+use serde::Serialize;
+
+use super::{Lengths, parse_bits, print, print_json};
+use crate::checkpoint::Checkpoint;
+use crate::checkpoint::architecture::Architecture;
+use crate::checkpoint::source::{self, DEMO};
+use crate::engine::EngineKind;
+use crate::model::estimate::{Breakdown, Device, Estimator};
+use crate::report::document::{Block, Table};
+use crate::report::summary::Verdict;
+use crate::report::terminal;
+use crate::sweep::prepare::{DEFAULT_GENERATE, DEFAULT_TOKENS};
+use crate::sweep::settings::{ArmSettings, Tuning};
+use crate::units::{self, count, size};
+
+/// Predict each arm's peak memory from a config alone
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  ssd-bench estimate --model nemotron-3-nano-30b-a3b --bits 4 --engine mlx --budget 48GiB
+  ssd-bench estimate --model config.json --tokens 4k,32k --json")]
+pub struct Args {
+    /// A folder, a config.json, a hub id, one of synth's presets, or `demo`
+    #[arg(long, default_value = DEMO)]
+    model: String,
+    /// [default: quadratic,chunked,streamed]
+    #[arg(long, value_delimiter = ',')]
+    arms: Vec<String>,
+    /// Prompt lengths [default: those of sweep]
+    #[arg(long, value_name = "LIST", value_parser = units::parse_lengths)]
+    tokens: Option<Lengths>,
+    /// Also give the longest prompt that fits in this much memory
+    #[arg(long, value_name = "SIZE", value_parser = units::parse_size)]
+    budget: Option<u64>,
+    /// As if the weights were quantized to N bits by mlx-lm
+    #[arg(long, value_name = "N", value_parser = parse_bits)]
+    bits: Option<usize>,
+    /// As if the model had only its first N layers
+    #[arg(long, value_name = "N")]
+    layers: Option<usize>,
+    #[command(flatten)]
+    tuning: Tuning,
+    /// MLX's device [default: metal, but cpu in a Linux build with mlx]
+    #[arg(long, value_enum, ignore_case = true)]
+    device: Option<Device>,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Cell {
+    arm: String,
+    tokens: usize,
+    predicted_bytes: u64,
+    predicted_allocator_bytes: u64,
+    #[serde(flatten)]
+    parts: Breakdown,
+}
+
+#[derive(Serialize)]
+struct Estimate {
+    parameters: u64,
+    weights_bytes: u64,
+    /// False for Metal, where no prediction has been held against a measurement.
+    calibrated: bool,
+    context_tokens: Option<usize>,
+    cells: Vec<Cell>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    max_tokens: BTreeMap<String, usize>,
+}
+
+pub fn run(args: Args) -> Result<Verdict> {
+    let config = source::config(&args.model)?.reshaped(args.layers, args.bits)?;
+    let described = Architecture::read(&config)?;
+    // Where the weights are at hand, their headers outrank the config.
+    let as_stored =
+        args.bits.is_none() && args.layers.is_none() && config.path.ends_with("config.json");
+    let (weights_bytes, architecture) =
+        match config.path.parent().filter(|_| as_stored).map(Checkpoint::open) {
+            Some(Ok(checkpoint)) => (checkpoint.weights_bytes, checkpoint.architecture),
+            _ => (u64::try_from(described.weights_bytes())?, described),
+        };
+    let mut estimate = Estimate {
+        parameters: u64::try_from(architecture.parameters())?,
+        weights_bytes,
+        calibrated: true,
+        context_tokens: architecture.context,
+        cells: Vec::new(),
+        max_tokens: BTreeMap::new(),
+    };
+    for arm in ArmSettings::parse_all(&args.arms)? {
+        let Some(&builtin) = arm.resolve(args.tuning, Some(&architecture))?.builtin() else {
+            continue;
+        };
+        let device = args.device.unwrap_or(Device::of(builtin.engine));
+        ensure!(
+            device == Device::Cpu || builtin.engine == EngineKind::Mlx,
+            "--device metal needs --engine mlx"
+        );
+        estimate.calibrated &= device == Device::Cpu;
+        let estimator = Estimator {
+            architecture: &architecture,
+            weights_bytes,
+            builtin,
+            device,
+            generate: DEFAULT_GENERATE,
+        };
+        for &tokens in args.tokens.as_deref().unwrap_or(&DEFAULT_TOKENS) {
+            let parts = estimator.at(tokens)?;
+            let (predicted_bytes, predicted_allocator_bytes) =
+                (parts.process_bytes(), parts.allocator_bytes());
+            estimate.cells.push(Cell {
+                arm: arm.plan.name.clone(),
+                tokens,
+                predicted_bytes,
+                predicted_allocator_bytes,
+                parts,
+            });
+        }
+        estimate
+            .max_tokens
+            .extend(args.budget.map(|budget| (arm.plan.name, estimator.longest_within(budget))));
+    }
+    estimate.cells.sort_by_key(|cell| cell.tokens);
+    if args.json {
+        print_json(&estimate)?
+    } else {
+        print(&describe(&estimate, args.budget))?
+    }
+    Ok(Verdict::Pass)
+}
+
+fn describe(estimate: &Estimate, budget: Option<u64>) -> String {
+    let rows = estimate.cells.iter().map(|Cell { arm, tokens, predicted_bytes, parts, .. }| {
+        let Breakdown {
+            weights_bytes,
+            kv_cache_bytes,
+            recurrent_state_bytes,
+            activations_bytes,
+            scan_workspace_bytes,
+            runtime_bytes,
+        } = *parts;
+        let figures = [
+            *predicted_bytes,
+            weights_bytes,
+            kv_cache_bytes,
+            recurrent_state_bytes,
+            activations_bytes,
+            scan_workspace_bytes,
+            runtime_bytes,
+        ];
+        [count(*tokens), arm.clone()].into_iter().chain(figures.map(size)).collect()
+    });
+    let headers = [
+        ">tokens",
+        "arm",
+        ">predicted peak",
+        ">weights",
+        ">KV cache",
+        ">recurrent state",
+        ">activations",
+        ">scan workspace",
+        ">runtime",
+    ];
+    let mut blocks = vec![
+        Block::Paragraph(format!(
+            "{} parameters. These figures are predictions, not measurements.",
+            count(estimate.parameters as usize)
+        )),
+        Block::Table(Table::new(&headers, rows)),
+    ];
+    if let Some(budget) = budget {
+        let longest = estimate.max_tokens.iter().map(|(arm, &tokens)| match tokens {
+            0 => format!("{arm}: not even one token"),
+            _ if Some(tokens) == estimate.context_tokens => {
+                format!("{arm}: {} tokens, the model's whole context", count(tokens))
+            }
+            _ => format!("{arm}: {} tokens", count(tokens)),
+        });
+        blocks.extend([
+            Block::Heading(format!("The longest prompt that fits in {}", size(budget))),
+            Block::List(longest.collect()),
+        ]);
+    }
+    let exceeded = estimate
+        .context_tokens
+        .filter(|&context| estimate.cells.iter().any(|cell| cell.tokens > context));
+    blocks.extend(exceeded.map(|context| {
+        Block::Paragraph(format!(
+            "Lengths past the model's context of {} tokens cannot be swept.",
+            count(context)
+        ))
+    }));
+    if !estimate.calibrated {
+        blocks.push(Block::Strong("Not calibrated on Metal: this is the count of our own graph, with a safety margin in `runtime`.".into()));
+    }
+    terminal::render(&blocks)
+}

@@ -1,0 +1,102 @@
+//! The command line: one file for each subcommand, which parses, calls the library and prints.
+
+mod audit;
+mod compare;
+mod estimate;
+mod prefill;
+mod report;
+mod sweep;
+mod synth;
+mod verify;
+
+use std::io::Write;
+
+use anyhow::Result;
+use clap::{CommandFactory, Parser, Subcommand};
+use serde::Serialize;
+
+use crate::checkpoint::encoding::BITS;
+use crate::report::summary::Verdict;
+
+/// Measure, archive and audit what prefill costs in memory on Mamba-2 hybrids
+#[derive(Parser)]
+#[command(
+    name = "ssd-bench",
+    version,
+    after_help = "\
+Examples:
+  ssd-bench sweep
+  ssd-bench sweep --model org/name --tokens 1k..8k:1k
+  ssd-bench sweep plan.toml
+  ssd-bench estimate --model nemotron-3-nano-30b-a3b --bits 4 --budget 48GiB
+
+Exit status: 0 the evidence holds, 1 it does not, 2 bad usage or input."
+)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Sweep(sweep::Args),
+    Prefill(prefill::Args),
+    Verify(verify::Args),
+    Estimate(estimate::Args),
+    Synth(synth::Args),
+    Report(report::Args),
+    Audit(audit::Args),
+    Compare(compare::Args),
+    /// Print a shell's completion script
+    #[command(after_help = "Example:\n  ssd-bench completions zsh > ~/.zfunc/_ssd-bench")]
+    Completions {
+        shell: clap_complete::Shell,
+    },
+}
+
+pub fn run() -> Result<Verdict> {
+    match Cli::parse().command {
+        Command::Sweep(args) => sweep::run(args),
+        Command::Prefill(args) => prefill::run(args),
+        Command::Verify(args) => verify::run(args),
+        Command::Estimate(args) => estimate::run(args),
+        Command::Synth(args) => synth::run(args),
+        Command::Report(args) => report::run(args),
+        Command::Audit(args) => audit::run(args),
+        Command::Compare(args) => compare::run(args),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "ssd-bench", &mut script);
+            print(&String::from_utf8_lossy(&script)).map(|()| Verdict::Pass)
+        }
+    }
+}
+
+/// A line of results. A reader that has gone, as `head` does, is no error.
+fn print(text: &str) -> Result<()> {
+    match writeln!(std::io::stdout(), "{text}") {
+        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
+            Err(anyhow::Error::new(error).context("cannot write to stdout"))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn print_json(value: &impl Serialize) -> Result<()> {
+    print(&serde_json::to_string(value)?)
+}
+
+/// A line of progress or advice, which is not worth failing for.
+pub fn note(text: &str) {
+    let _ = writeln!(std::io::stderr(), "{text}");
+}
+
+fn parse_bits(text: &str) -> Result<usize, String> {
+    text.parse()
+        .ok()
+        .filter(|bits| BITS.contains(bits))
+        .ok_or(format!("it must be one of {BITS:?}"))
+}
+
+/// clap would take a `Vec` for a flag that repeats.
+type Lengths = std::vec::Vec<usize>;

@@ -1,0 +1,41 @@
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+
+use super::{parse_bits, print};
+use crate::checkpoint::{presets, source, synth};
+use crate::report::summary::Verdict;
+use crate::{interrupt, units};
+
+/// Write a checkpoint of synthetic weights in a real model's shape and format
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  ssd-bench synth nemotron-3-nano-30b-a3b --layers 7 --bits 4 --out slice
+  ssd-bench synth config.json --out noise")]
+pub struct Args {
+    #[arg(value_name = "PRESET|CONFIG.json", help = format!("A config file, or one of: {}", presets::NAMES.join(", ")))]
+    shape: String,
+    /// A new or empty folder
+    #[arg(long, value_name = "DIR")]
+    out: PathBuf,
+    /// Quantize to N bits in groups of 64, as mlx-lm does
+    #[arg(long, value_name = "N", value_parser = parse_bits)]
+    bits: Option<usize>,
+    /// Keep only the first N layers
+    #[arg(long, value_name = "N")]
+    layers: Option<usize>,
+    /// The same seed gives the same bytes
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    seed: u64,
+}
+
+pub fn run(args: Args) -> Result<Verdict> {
+    let known = Path::new(&args.shape).exists() || presets::config(&args.shape).is_some();
+    ensure!(known, "{} is neither a file nor a preset ({})", args.shape, presets::NAMES.join(", "));
+    let config = source::config(&args.shape)?.reshaped(args.layers, args.bits)?;
+    interrupt::catch()?;
+    let bytes = synth::write(config, args.seed, &args.out)?;
+    print(&format!("Wrote {} of synthetic weights to {}", units::size(bytes), args.out.display()))?;
+    Ok(Verdict::Pass)
+}

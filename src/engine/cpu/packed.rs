@@ -1,0 +1,188 @@
+//! Weight matrices in memory: the stored bits, reordered for the matrix product.
+//!
+//! A cell is `LANES` rows by `DEPTH` columns, with the rows' 32-bit words side by side, so that
+//! one vector holds the same word of each row. Its codes come first, then its scales and biases.
+//! A band of `BAND` rows is one task of a product, and lies in the order in which it is read.
+
+use anyhow::Result;
+use fearless_simd::Level;
+use rayon::prelude::*;
+
+use super::gemm::{self, DEPTH, LANES, Panel, Panels, Write};
+use super::grid::{Grid, View};
+use super::unpack::{self, Words};
+use crate::checkpoint::encoding::{Encoding, MXFP4_GROUP};
+use crate::checkpoint::stored::{Extent, StoredMatrix};
+
+const BAND: usize = 256;
+
+pub struct Packed {
+    pub rows: usize,
+    pub cols: usize,
+    layout: Layout,
+    words: Vec<Words>,
+}
+
+#[derive(Clone, Copy)]
+struct Layout {
+    encoding: Encoding,
+    cols: usize,
+}
+
+impl Layout {
+    /// The bytes of codes in `cols` columns of one row.
+    fn code_bytes(self, cols: usize) -> usize {
+        match self.encoding {
+            Encoding::Dense(dtype) => cols * dtype.bytes(),
+            Encoding::Affine { bits, .. } => cols * bits / 8,
+            Encoding::Mxfp4 => cols / 2,
+        }
+    }
+
+    /// The same for scales, with their biases.
+    fn scale_bytes(self, cols: usize) -> usize {
+        match self.encoding {
+            Encoding::Dense(_) => 0,
+            Encoding::Affine { group, scales, .. } => cols / group * 2 * scales.bytes(),
+            Encoding::Mxfp4 => cols / MXFP4_GROUP,
+        }
+    }
+
+    fn words(self, cols: usize) -> usize {
+        self.code_bytes(cols).div_ceil(4) + self.scale_bytes(cols).div_ceil(4)
+    }
+
+    /// A cell's place in a band of `panels` panels, and how many of its words are codes.
+    fn cell(
+        self,
+        panels: usize,
+        panel: usize,
+        first_col: usize,
+    ) -> (std::ops::Range<usize>, usize) {
+        let depth = DEPTH.min(self.cols - first_col);
+        let start = panels * self.words(first_col) + panel * self.words(depth);
+        (start..start + self.words(depth), self.code_bytes(depth).div_ceil(4))
+    }
+}
+
+impl Packed {
+    pub fn load(stored: &StoredMatrix) -> Result<Self> {
+        let StoredMatrix { rows, cols, encoding, .. } = *stored;
+        let layout = Layout { encoding, cols };
+        let matrix_words = rows.div_ceil(LANES) * layout.words(cols);
+        let mut words = super::zeroed(stored.extents.len() * matrix_words)?;
+        words.par_chunks_mut(matrix_words).zip(&stored.extents).try_for_each(
+            |(matrix, extents)| {
+                let bands = matrix.par_chunks_mut(BAND / LANES * layout.words(cols)).enumerate();
+                bands.try_for_each(|(index, band)| {
+                    read_band(layout, extents, index * BAND..rows.min((index + 1) * BAND), band)
+                })
+            },
+        )?;
+        Ok(Self { rows, cols, layout, words })
+    }
+
+    /// out = x · matrixᵀ, on all cores.
+    pub fn apply(&self, level: Level, expert: usize, x: &[f32], out: &mut [f32]) {
+        let x = View::new(x, self.cols);
+        let tiles = Grid::new(out, self.rows).tiles(gemm::balanced_height(x.rows), BAND);
+        tiles.into_par_iter().with_max_len(1).for_each(|mut tile| {
+            let (x, band) =
+                (x.rows(tile.first_row, tile.grid.rows), self.band(expert, tile.first_col));
+            gemm::multiply(level, x, &band, &mut tile.grid, Write::Replace);
+        });
+    }
+
+    pub fn read_row(&self, level: Level, row: usize, out: &mut [f32]) {
+        let (band, mut panel) = (self.band(0, row - row % BAND), Panel::new());
+        for (index, out) in out.chunks_mut(DEPTH).enumerate() {
+            band.fill(level, index * DEPTH, row % BAND, &mut panel);
+            out.iter_mut().zip(&panel.0).for_each(|(out, lanes)| *out = lanes[row % LANES]);
+        }
+    }
+
+    fn band(&self, expert: usize, first_row: usize) -> Band<'_> {
+        let first_panel = expert * self.rows.div_ceil(LANES) + first_row / LANES;
+        Band {
+            layout: self.layout,
+            panels: BAND.min(self.rows - first_row).div_ceil(LANES),
+            words: &self.words[first_panel * self.layout.words(self.cols)..],
+        }
+    }
+}
+
+/// A band, transposed: the right operand of a product.
+struct Band<'a> {
+    layout: Layout,
+    panels: usize,
+    words: &'a [Words],
+}
+
+impl Panels for Band<'_> {
+    fn fill(&self, level: Level, first_row: usize, first_col: usize, panel: &mut Panel) {
+        let (cell, code_words) = self.layout.cell(self.panels, first_col / LANES, first_row);
+        let (codes, scales) = self.words[cell].split_at(code_words);
+        unpack::cell(level, self.layout.encoding, codes, scales, panel);
+    }
+}
+
+fn read_band(
+    layout: Layout,
+    extents: &[Extent],
+    rows: std::ops::Range<usize>,
+    band: &mut [Words],
+) -> Result<()> {
+    let widths: Vec<_> =
+        layout.encoding.planes(layout.cols).iter().map(|plane| plane.row_bytes()).collect();
+    let mut planes: Vec<_> = widths.iter().map(|width| vec![0; LANES * width]).collect();
+    let (panels, mut scales) = (rows.len().div_ceil(LANES), Vec::new());
+    for (panel, first_row) in rows.clone().step_by(LANES).enumerate() {
+        let lanes = LANES.min(rows.end - first_row);
+        for ((extent, plane), width) in extents.iter().zip(&mut planes).zip(&widths) {
+            extent.read(first_row * width, &mut plane[..lanes * width])?;
+        }
+        pair_scales(layout.encoding, &planes, &mut scales);
+        let (code_width, scale_width) = (widths[0], layout.scale_bytes(layout.cols));
+        for first_col in (0..layout.cols).step_by(DEPTH) {
+            let (cell, code_words) = layout.cell(panels, panel, first_col);
+            let (cell_codes, cell_scales) = band[cell].split_at_mut(code_words);
+            for lane in 0..lanes {
+                let codes = &planes[0][lane * code_width..][..code_width];
+                set_lane(cell_codes, lane, &codes[layout.code_bytes(first_col)..]);
+                let scales = &scales[lane * scale_width..][..scale_width];
+                set_lane(cell_scales, lane, &scales[layout.scale_bytes(first_col)..]);
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Puts each group's bias straight after its scale.
+fn pair_scales(encoding: Encoding, planes: &[Vec<u8>], out: &mut Vec<u8>) {
+    fn interleave<const N: usize>(planes: &[Vec<u8>], out: &mut Vec<u8>) {
+        out.resize(2 * planes[1].len(), 0);
+        let pairs = planes[1].as_chunks::<N>().0.iter().zip(planes[2].as_chunks::<N>().0);
+        for (out, (scale, bias)) in
+            out.as_chunks_mut::<N>().0.as_chunks_mut().0.iter_mut().zip(pairs)
+        {
+            *out = [*scale, *bias];
+        }
+    }
+    match encoding {
+        Encoding::Dense(_) => {}
+        Encoding::Affine { scales, .. } if scales.bytes() == 2 => interleave::<2>(planes, out),
+        Encoding::Affine { .. } => interleave::<4>(planes, out),
+        Encoding::Mxfp4 => out.clone_from(&planes[1]),
+    }
+}
+
+/// Fills one lane of `words` from the start of `bytes`, padding the last word with zeros.
+fn set_lane(words: &mut [Words], lane: usize, bytes: &[u8]) {
+    let (whole, rest) = bytes.as_chunks();
+    for (word, bytes) in words.iter_mut().zip(whole) {
+        word[lane] = u32::from_le_bytes(*bytes);
+    }
+    if let Some(word) = words.get_mut(whole.len()) {
+        word[lane] = rest.iter().rev().fold(0, |word, &byte| word << 8 | u32::from(byte));
+    }
+}

@@ -1,0 +1,104 @@
+//! The small process that stands between the driver and a sample.
+//!
+//! Linux starts a child's `ru_maxrss` at its spawner's memory, so a sample is forked from this
+//! fresh process and not from the driver. The keeper also outlives a killed driver: its stdin is
+//! a socket to the driver, and when that closes it kills everything below it.
+
+use std::collections::BTreeMap;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use crate::probe::{Pid, os};
+
+pub const SUBCOMMAND: &str = "__keep";
+/// The driver sends this to ask the tree to stop. Closing the socket kills it.
+pub const TERMINATE: u8 = b'T';
+
+#[derive(Serialize, Deserialize)]
+pub struct Spec {
+    pub program: PathBuf,
+    pub args: Vec<String>,
+    pub env: BTreeMap<String, String>,
+    pub folder: PathBuf,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Report {
+    Started(Pid),
+    NotStarted(String),
+    Ended { wait_status: i32, peak_bytes: u64, cpu_seconds: f64 },
+}
+
+pub fn keep() -> Result<()> {
+    let socket = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?);
+    let (mut orders, mut spec) = (BufReader::new(socket.try_clone()?), String::new());
+    orders.read_line(&mut spec)?;
+    let spec: Spec = serde_json::from_str(&spec)?;
+    // The driver may be gone, and the tree must be ended all the same.
+    let report = |report: Report| {
+        serde_json::to_string(&report).map(|line| drop(writeln!(&socket, "{line}")))
+    };
+
+    os::adopt_orphans();
+    let mut command = Command::new(&spec.program);
+    command
+        .args(&spec.args)
+        .envs(&spec.env)
+        .current_dir(&spec.folder)
+        .stdin(Stdio::null())
+        .process_group(0);
+    // SAFETY: the hook is one async-signal-safe system call. It also makes std use `fork`, whose
+    // child starts with a lower mark than `posix_spawn`'s.
+    unsafe { command.pre_exec(|| Ok(()).map(|()| os::die_with_parent())) };
+    let child = match command.spawn() {
+        Ok(child) => child.id() as Pid,
+        Err(error) => return Ok(report(Report::NotStarted(error.to_string()))?),
+    };
+    report(Report::Started(child))?;
+    thread::spawn(move || {
+        for _ in orders.bytes().map_while(Result::ok) {
+            signal_tree(child, libc::SIGTERM);
+        }
+        kill_until_exit(child);
+    });
+
+    let (mut wait_status, mut peak_bytes, mut cpu_seconds) = (0, 0, 0.0);
+    while let Ok(reaped) = os::reap() {
+        peak_bytes = reaped.peak_bytes.max(peak_bytes);
+        cpu_seconds += reaped.cpu_seconds;
+        if reaped.pid == child {
+            wait_status = reaped.status;
+            signal(-child, libc::SIGKILL);
+            thread::spawn(move || kill_until_exit(child));
+        }
+    }
+    Ok(report(Report::Ended { wait_status, peak_bytes, cpu_seconds })?)
+}
+
+/// Repeats, since a process may fork between the listing and the signal.
+fn kill_until_exit(child: Pid) {
+    loop {
+        signal_tree(child, libc::SIGKILL);
+        thread::sleep(Duration::from_millis(10));
+    }
+}
+
+fn signal_tree(child: Pid, number: i32) {
+    let members = os::Tree::below(std::process::id() as Pid).members();
+    members.into_iter().chain([-child]).for_each(|pid| signal(pid, number));
+}
+
+/// A negative `pid` is a process group.
+pub fn signal(pid: Pid, number: i32) {
+    // SAFETY: the call takes no pointers.
+    unsafe { libc::kill(pid, number) };
+}

@@ -1,0 +1,45 @@
+//! `ssd-bench` measures, archives and audits what prefill costs in memory on Mamba-2 hybrids.
+//!
+//! Its interface is the command line and the files that it writes. This library promises only
+//! [`main`].
+
+mod archive;
+mod checkpoint;
+mod cli;
+mod engine;
+mod files;
+mod interrupt;
+mod launch;
+mod limits;
+mod model;
+mod probe;
+mod prompt;
+mod report;
+mod sweep;
+mod units;
+mod verify;
+mod worker;
+
+use std::process::ExitCode;
+
+use report::summary::Verdict;
+
+/// Runs the command line of this process, which it also starts again for each sample.
+pub fn main() -> ExitCode {
+    // The helpers come before the parser, so that the keeper stays as small as it can.
+    let outcome = match std::env::args_os().nth(1) {
+        Some(first) if first == launch::keeper::SUBCOMMAND => {
+            launch::keeper::keep().map(|()| Verdict::Pass)
+        }
+        Some(first) if first == prompt::SUBCOMMAND => prompt::serve().map(|()| Verdict::Pass),
+        _ => cli::run(),
+    };
+    match outcome {
+        Ok(Verdict::Pass) => ExitCode::SUCCESS,
+        Ok(Verdict::Fail) => ExitCode::from(1),
+        Err(error) => {
+            cli::note(&format!("error: {error:#}"));
+            ExitCode::from(2)
+        }
+    }
+}

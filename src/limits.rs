@@ -1,0 +1,14 @@
+//! The bounds beyond which input is refused at once. `docs/commands.md` lists them.
+
+pub const TOKENS: usize = 1 << 24;
+pub const LENGTHS: usize = 1024;
+pub const REPS: usize = 1000;
+pub const ARMS: usize = 32;
+pub const GENERATE: usize = 65_536;
+pub const LAYERS: usize = 1024;
+/// Any one size in a config: a width, a head count, a vocabulary.
+pub const DIMENSION: usize = 1 << 22;
+pub const PARAMETERS: u128 = 1 << 44;
+pub const HEADER_BYTES: u64 = 100_000_000;
+/// A config, plan, prompt or list of token ids.
+pub const TEXT_BYTES: u64 = 256 << 20;

@@ -1,0 +1,102 @@
+//! The machine, and how busy it is.
+
+use std::time::Instant;
+
+use serde::{Deserialize, Serialize};
+use sysinfo::{
+    CpuRefreshKind, MINIMUM_CPU_UPDATE_INTERVAL, MemoryRefreshKind, RefreshKind, System,
+};
+
+use super::os;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Host {
+    /// `linux` or `macos`.
+    pub os: String,
+    pub os_version: String,
+    pub architecture: String,
+    pub chip: String,
+    pub cores: usize,
+    pub memory_bytes: u64,
+    pub swap_used_bytes: u64,
+}
+
+/// What else the host did during a sample.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct HostLoad {
+    /// Over the minute before the sample, so it counts earlier samples.
+    pub load_average: f64,
+    /// The cores that other programs kept busy. Absent for a sample too short to tell.
+    pub other_cores: Option<f64>,
+    pub swapped: bool,
+}
+
+impl HostLoad {
+    pub fn busy(&self) -> bool {
+        self.swapped || self.other_cores.is_some_and(|cores| cores > 0.5)
+    }
+}
+
+fn system() -> System {
+    let cpu = CpuRefreshKind::nothing().with_cpu_usage();
+    System::new_with_specifics(
+        RefreshKind::nothing().with_cpu(cpu).with_memory(MemoryRefreshKind::everything()),
+    )
+}
+
+impl Host {
+    pub fn describe() -> Self {
+        let system = system();
+        Self {
+            os: std::env::consts::OS.into(),
+            os_version: System::long_os_version().unwrap_or_default(),
+            architecture: std::env::consts::ARCH.into(),
+            chip: system.cpus().first().map_or("unknown", |cpu| cpu.brand().trim()).into(),
+            cores: cores(),
+            memory_bytes: system.total_memory(),
+            swap_used_bytes: system.used_swap(),
+        }
+    }
+
+    pub fn is_apple_silicon(&self) -> bool {
+        self.os == "macos" && self.architecture == "aarch64"
+    }
+}
+
+pub fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}
+
+/// The memory that a new process could have now, inside any container's limit.
+pub fn available_bytes() -> u64 {
+    system().available_memory().min(os::container_room().unwrap_or(u64::MAX))
+}
+
+pub struct LoadMeter {
+    system: System,
+    started: Instant,
+    load_average: f64,
+    swap_traffic: Option<u64>,
+}
+
+impl LoadMeter {
+    pub fn start() -> Self {
+        let (system, load_average) = (system(), System::load_average().one);
+        Self { system, started: Instant::now(), load_average, swap_traffic: os::swap_traffic() }
+    }
+
+    /// `cpu_seconds` is the sample's own use of the processors.
+    pub fn finish(mut self, cpu_seconds: f64) -> HostLoad {
+        let (elapsed, swap_before) = (self.started.elapsed(), self.system.used_swap());
+        self.system.refresh_memory();
+        let other_cores = (elapsed > MINIMUM_CPU_UPDATE_INTERVAL).then(|| {
+            self.system.refresh_cpu_usage();
+            let busy =
+                f64::from(self.system.global_cpu_usage()) / 100.0 * self.system.cpus().len() as f64;
+            ((busy - cpu_seconds / elapsed.as_secs_f64()).max(0.0) * 100.0).round() / 100.0
+        });
+        let swapped =
+            self.system.used_swap() > swap_before || os::swap_traffic() != self.swap_traffic;
+        HostLoad { load_average: self.load_average, other_cores, swapped }
+    }
+}

@@ -1,0 +1,57 @@
+//! A document as GitHub's Markdown.
+
+use super::document::{Block, Document, Table, one_line};
+
+pub fn render(document: &Document) -> String {
+    let blocks = document.blocks.iter().map(|block| match block {
+        Block::Heading(text) => format!("## {}", escape(text)),
+        Block::Paragraph(text) => escape(text),
+        Block::Strong(text) => format!("**{}**", escape(text)),
+        Block::List(items) => {
+            items.iter().map(|item| format!("- {}", escape(item))).collect::<Vec<_>>().join("\n")
+        }
+        Block::Table(it) => table(it),
+        Block::Chart(chart) => format!("![{}]({})", escape(&chart.title), chart.file),
+        Block::Code(text) => {
+            let longest_run = text.split(|c| c != '`').map(str::len).max().unwrap_or(0);
+            let fence = "`".repeat(3.max(longest_run + 1));
+            format!("{fence}sh\n{text}\n{fence}")
+        }
+    });
+    format!("# {}\n\n{}\n", escape(&document.title), blocks.collect::<Vec<_>>().join("\n\n"))
+}
+
+fn table(table: &Table) -> String {
+    let row = |cells: &Vec<String>| {
+        format!("| {} |", cells.iter().map(|cell| escape(cell)).collect::<Vec<_>>().join(" | "))
+    };
+    let rule: String =
+        table.numeric.iter().map(|&numeric| if numeric { "--:|" } else { "---|" }).collect();
+    [row(&table.headers), format!("|{rule}")]
+        .into_iter()
+        .chain(table.rows.iter().map(row))
+        .collect::<Vec<_>>()
+        .join("\n")
+}
+
+fn escape(text: &str) -> String {
+    let (characters, mut out): (Vec<char>, _) =
+        (one_line(text).trim().chars().collect(), String::new());
+    let is_word = |index: usize| characters.get(index).is_some_and(|c| c.is_alphanumeric());
+    for (index, &c) in characters.iter().enumerate() {
+        let opens_list = characters.get(index + 1) == Some(&' ')
+            && (index == 0 && "-+".contains(c)
+                || index > 0
+                    && ".)".contains(c)
+                    && characters[..index].iter().all(char::is_ascii_digit));
+        match c {
+            '<' => out += "&lt;",
+            '>' => out += "&gt;",
+            '&' => out += "&amp;",
+            '_' if is_word(index.wrapping_sub(1)) && is_word(index + 1) => out.push(c),
+            _ if opens_list || "\\`*_[]|#~$".contains(c) => out.extend(['\\', c]),
+            _ => out.push(c),
+        }
+    }
+    out
+}

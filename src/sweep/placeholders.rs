@@ -1,0 +1,57 @@
+//! `{name}` in a plan's arguments. `{{name}}` stands for a literal `{name}`, and `${name}` and
+//! braces around anything but one word are left alone.
+
+use std::sync::LazyLock;
+
+use regex::{Captures, Regex};
+
+use crate::archive::plan::{ArmPlan, Runner};
+
+pub const NAMES: [&str; 8] =
+    ["model", "tokens", "prompt_file", "token_ids", "port", "rep", "generate", "split"];
+
+static PATTERN: LazyLock<Option<Regex>> = LazyLock::new(|| {
+    Regex::new(r"\{(\{[A-Za-z][A-Za-z0-9_-]*\})\}|\$\{|\{([A-Za-z][A-Za-z0-9_-]*)\}").ok()
+});
+
+pub fn names_in(text: &str) -> impl Iterator<Item = &str> {
+    PATTERN
+        .iter()
+        .flat_map(|pattern| pattern.captures_iter(text))
+        .filter_map(|found| Some(found.get(2)?.as_str()))
+}
+
+/// In one pass, so that a value is never read as a placeholder.
+pub fn fill(text: &str, values: &[(&str, String)]) -> String {
+    let Some(pattern) = &*PATTERN else { return text.into() };
+    let replacement = |found: &Captures| {
+        let value =
+            values.iter().find(|(name, _)| found.get(2).is_some_and(|it| it.as_str() == *name));
+        value
+            .map_or(found.get(1).map_or(&found[0], |literal| literal.as_str()), |(_, value)| value)
+            .to_owned()
+    };
+    pattern.replace_all(text, replacement).into_owned()
+}
+
+impl ArmPlan {
+    pub fn uses(&self, name: &str) -> bool {
+        let marked = [(name, String::new())];
+        self.map_text(&|text| fill(text, &marked)) != self.map_text(&|text| fill(text, &[]))
+    }
+
+    pub fn needs_text(&self) -> bool {
+        matches!(self.runner, Runner::Server(_)) || self.uses("prompt_file")
+    }
+
+    pub fn needs_prompt(&self) -> bool {
+        self.builtin().is_some() || self.uses("token_ids") || self.needs_text()
+    }
+}
+
+/// `did you mean …?`, for a name that is not among `valid`.
+pub fn suggestion<'a>(name: &str, valid: impl IntoIterator<Item = &'a str>) -> String {
+    let likeness = |other: &str| strsim::jaro_winkler(&name.to_lowercase(), other);
+    let nearest = valid.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
+    nearest.map_or(String::new(), |nearest| format!("did you mean `{nearest}`?"))
+}

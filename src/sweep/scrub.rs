@@ -1,0 +1,164 @@
+//! Keeping secrets, home paths, and the names of the user and the host out of an archive.
+
+use std::env;
+
+use anyhow::Result;
+use regex::Regex;
+
+use crate::archive::plan::{ArmPlan, Runner};
+
+const REDACTED: &str = "<redacted>";
+/// Shorter values, such as `true`, would blank ordinary words all over a log.
+const SHORTEST_SECRET: usize = 6;
+
+pub struct Scrubber {
+    /// Applied in order.
+    replacements: Vec<(Regex, &'static str)>,
+    /// How many of them are for secrets and paths. The rest are names, which may be plain words.
+    certain: usize,
+}
+
+/// By the words in the name, so that `HF_TOKEN` is and `MAX_TOKENS` is not.
+fn is_secret(name: &str) -> bool {
+    const ENDINGS: [&str; 11] = [
+        "TOKEN",
+        "KEY",
+        "SECRET",
+        "SECRETS",
+        "PASSWORD",
+        "PASSWD",
+        "PASSPHRASE",
+        "CREDENTIAL",
+        "CREDENTIALS",
+        "COOKIE",
+        "AUTHORIZATION",
+    ];
+    let name = name.to_uppercase();
+    let mut words = name.split(['_', '-']);
+    words.any(|word| {
+        ["AUTH", "PASS", "PAT"].contains(&word)
+            || ENDINGS.iter().any(|ending| word.ends_with(ending))
+    })
+}
+
+/// Pairs of a name and a value: variables, request fields, `--name value` and `name=value`.
+fn named_values(arm: &ArmPlan) -> Vec<(String, String)> {
+    let mut pairs: Vec<_> = arm.env.clone().into_iter().collect();
+    let words = arm.command();
+    pairs.extend(
+        words
+            .windows(2)
+            .filter(|pair| pair[0].starts_with("--") && !pair[0].contains('='))
+            .map(|pair| (pair[0].clone(), pair[1].clone())),
+    );
+    pairs.extend(
+        words
+            .iter()
+            .filter_map(|word| word.split_once('='))
+            .filter(|(name, _)| !name.contains(' '))
+            .map(|(name, value)| (name.into(), value.into())),
+    );
+    if let Runner::Server(server) = &arm.runner {
+        pairs.extend(
+            server
+                .body
+                .iter()
+                .filter_map(|(key, value)| Some((key.clone(), value.as_str()?.into()))),
+        );
+    }
+    pairs
+}
+
+impl Scrubber {
+    pub fn new(arms: &[ArmPlan]) -> Result<Self> {
+        let lossy = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
+        let named = env::vars_os()
+            .map(|(name, value)| (lossy(name), lossy(value)))
+            .chain(arms.iter().flat_map(named_values));
+        let secret_values = named.filter(|(name, _)| is_secret(name)).map(|(_, value)| value);
+        let mut secrets: Vec<String> = secret_values
+            .flat_map(|value| value.lines().map(|line| line.trim().to_owned()).collect::<Vec<_>>())
+            .collect();
+        secrets.retain(|secret| secret.len() >= SHORTEST_SECRET);
+        secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
+
+        let mut patterns: Vec<_> =
+            secrets.iter().map(|secret| (regex::escape(secret), REDACTED)).collect();
+        patterns.push((r"://[^/@ \t]+@".into(), "://<redacted>@"));
+        patterns.push((r"(?-u:\b)hf_[A-Za-z0-9]{30,}".into(), REDACTED));
+        let (home, end) = (dirs::home_dir(), r"([^A-Za-z0-9_.-]|$)");
+        for (folder, short) in [(env::current_dir().ok(), "${1}.${2}"), (home.clone(), "${1}~${2}")]
+        {
+            let folder = folder.filter(|folder| folder.parent().is_some());
+            let pattern = |folder: &str| {
+                format!(
+                    r"(^|[^A-Za-z0-9_.~]|-[IL]){}{end}",
+                    regex::escape(folder.trim_end_matches('/'))
+                )
+            };
+            patterns.extend(folder.map(|folder| (pattern(&folder.to_string_lossy()), short)));
+        }
+        let certain = patterns.len();
+
+        let home_name = home.and_then(|home| Some(lossy(home.file_name()?.into())));
+        let host = sysinfo::System::host_name();
+        let short_host = host.as_ref().and_then(|host| Some(host.split_once('.')?.0.to_owned()));
+        let names = [
+            (host, "<host>"),
+            (short_host, "<host>"),
+            (env::var("USER").ok(), "<user>"),
+            (env::var("LOGNAME").ok(), "<user>"),
+            (home_name, "<user>"),
+        ];
+        for (name, label) in names {
+            let name = name.filter(|name| name.len() > 1 && name != "localhost");
+            patterns.extend(
+                name.map(|name| (format!(r"(?-u:\b){}(?-u:\b)", regex::escape(&name)), label)),
+            );
+        }
+        let replacements =
+            patterns.into_iter().map(|(pattern, short)| Ok((Regex::new(&pattern)?, short)));
+        Ok(Self { replacements: replacements.collect::<Result<_>>()?, certain })
+    }
+
+    pub fn text(&self, text: &str) -> String {
+        apply(&self.replacements, text)
+    }
+
+    /// For a line whose own words must survive a user who is called `load` or `mlx`.
+    pub fn secrets_and_paths(&self, text: &str) -> String {
+        apply(&self.replacements[..self.certain], text)
+    }
+
+    /// An argument is scrubbed of names only where it is a path, so that the command still runs.
+    pub fn argument(&self, text: &str) -> String {
+        let text = self.secrets_and_paths(text);
+        if text.starts_with('/') || text.contains("=/") { self.text(&text) } else { text }
+    }
+
+    pub fn arm(&self, arm: &ArmPlan) -> ArmPlan {
+        let mut arm = arm.map_text(&|text| self.text(text));
+        arm.env
+            .iter_mut()
+            .filter(|(name, _)| is_secret(name))
+            .for_each(|(_, value)| *value = REDACTED.into());
+        arm.require
+            .iter_mut()
+            .chain(&mut arm.forbid)
+            .for_each(|pattern| *pattern = self.text(pattern));
+        arm
+    }
+}
+
+fn apply(replacements: &[(Regex, &str)], text: &str) -> String {
+    let mut text = text.to_owned();
+    for (pattern, short) in replacements {
+        // Twice, since two paths may share the character between them.
+        for _ in 0..1 + usize::from(short.starts_with('$')) {
+            if let std::borrow::Cow::Owned(changed) = pattern.replace_all(&text, *short) {
+                text = changed;
+            }
+        }
+    }
+    text
+}

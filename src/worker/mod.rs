@@ -1,0 +1,165 @@
+//! One sample of a built-in arm, inside its fresh process.
+
+pub mod protocol;
+
+use std::time::Instant;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use crate::checkpoint::Checkpoint;
+use crate::checkpoint::encoding::Dtype;
+use crate::engine::{Engine, EngineKind, with_engine};
+use crate::files;
+use crate::model::Model;
+use crate::model::arm::{Blocks, Scanner, Strategy};
+use crate::probe::os;
+use protocol::{Line, LoadMarker, Outcome, Phase, TopTwo};
+
+/// A built-in arm with everything that decides how it computes.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Builtin {
+    #[serde(flatten)]
+    pub strategy: Strategy,
+    pub engine: EngineKind,
+    pub dtype: Dtype,
+    pub cache_limit_bytes: Option<u64>,
+}
+
+impl Builtin {
+    pub fn load_marker(&self) -> LoadMarker {
+        LoadMarker { engine: self.engine.name().into(), dtype: self.dtype, strategy: self.strategy }
+    }
+}
+
+pub struct Job<'a> {
+    pub checkpoint: &'a Checkpoint,
+    pub builtin: Builtin,
+    pub ids: &'a [u32],
+    pub split: Option<usize>,
+    pub generate: usize,
+}
+
+/// An error that fails the sample, where others mean bad input.
+#[derive(Debug)]
+pub struct NonFiniteLogits;
+
+impl std::fmt::Display for NonFiniteLogits {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        out.write_str("the logits are not finite: the weights are damaged, or overflow this dtype (try --dtype f32)")
+    }
+}
+
+impl std::error::Error for NonFiniteLogits {}
+
+/// `emit` gets each marker and phase as it happens, so that a worker that dies has told them.
+pub fn run(job: &Job, emit: &mut dyn FnMut(&Line) -> Result<()>) -> Result<Outcome> {
+    os::return_freed_memory();
+    let Builtin { engine, dtype, cache_limit_bytes, .. } = job.builtin;
+    with_engine!(engine, dtype, cache_limit_bytes, engine => run_on(engine, job, emit))
+}
+
+fn run_on<E: Engine>(
+    engine: E,
+    job: &Job,
+    emit: &mut dyn FnMut(&Line) -> Result<()>,
+) -> Result<Outcome> {
+    let mut recorder =
+        Recorder { emit, since: Instant::now(), phases: Vec::new(), markers: Vec::new() };
+    let (facts, strategy) = (engine.facts()?, job.builtin.strategy);
+    let model = Model::load(engine, job.checkpoint)?;
+    recorder
+        .mark(Line::Load(LoadMarker { engine: facts.name.clone(), ..job.builtin.load_marker() }))?;
+    recorder.end_phase("load", &model.engine)?;
+
+    let mut session = model.session(job.ids.len() + job.generate.saturating_sub(1));
+    let mut blocks = Blocks::new(strategy);
+    let logits = finite(session.feed(job.ids, job.split, strategy.window, &mut blocks)?)?;
+    let prefill_seconds = recorder.end_phase("prefill", &model.engine)?;
+    recorder.mark(Line::Scan(blocks.tally))?;
+    let peak_block = session.peak_block.take();
+
+    let top_two = decode(&mut session, &logits, job.generate, &mut blocks)?;
+    recorder.end_phase("decode", &model.engine)?;
+
+    let generated: Vec<_> = top_two.iter().map(|step| step.ids[0]).collect();
+    let Recorder { phases, markers, .. } = recorder;
+    Ok(Outcome {
+        tokens: Some(job.ids.len()),
+        output_sha256: Some(protocol::ids_sha256(&generated)),
+        logits_sha256: Some(files::sha256(protocol::logits_bytes(&logits))),
+        generated,
+        top_two,
+        logits: Some(logits),
+        dtype: Some(job.builtin.dtype),
+        prefill_seconds: Some(prefill_seconds),
+        weights_bytes: Some(job.checkpoint.weights_bytes),
+        process_peak_bytes: os::own_memory().map(|memory| memory.peak_bytes),
+        allocator_peak_bytes: phases.iter().filter_map(|phase| phase.allocator_peak_bytes).max(),
+        peak_block,
+        engine: Some(facts),
+        phases,
+        markers,
+        synthetic: job.checkpoint.architecture.synthetic,
+        non_finite_logits: false,
+    })
+}
+
+/// `count` greedy steps, of which the first comes from the prompt's `logits`.
+pub fn decode<E: Engine>(
+    session: &mut crate::model::Session<E>,
+    logits: &[f32],
+    count: usize,
+    scanner: &mut dyn Scanner<E>,
+) -> Result<Vec<TopTwo>> {
+    let mut steps: Vec<TopTwo> = Vec::with_capacity(count);
+    for _ in 0..count {
+        steps.push(match steps.last() {
+            None => TopTwo::of(logits),
+            Some(last) => {
+                TopTwo::of(&finite(session.feed(&last.ids[..1], None, None, scanner)?)?)
+            }
+        });
+    }
+    Ok(steps)
+}
+
+fn finite(logits: Vec<f32>) -> Result<Vec<f32>> {
+    anyhow::ensure!(logits.iter().all(|logit| logit.is_finite()), NonFiniteLogits);
+    Ok(logits)
+}
+
+struct Recorder<'a> {
+    emit: &'a mut dyn FnMut(&Line) -> Result<()>,
+    since: Instant,
+    phases: Vec<Phase>,
+    markers: Vec<Line>,
+}
+
+impl Recorder<'_> {
+    fn mark(&mut self, marker: Line) -> Result<()> {
+        (self.emit)(&marker)?;
+        self.markers.push(marker);
+        Ok(())
+    }
+
+    /// Returns the phase's seconds. The allocator's peak starts afresh; the process's never does.
+    fn end_phase(&mut self, name: &str, engine: &impl Engine) -> Result<f64> {
+        let allocator = engine.allocator()?;
+        let (seconds, process) = (self.since.elapsed().as_secs_f64(), os::own_memory());
+        let phase = Phase {
+            name: name.into(),
+            seconds: Some(seconds),
+            process_bytes: process.map(|memory| memory.now_bytes),
+            process_peak_bytes: process.map(|memory| memory.peak_bytes),
+            allocator_peak_bytes: Some(allocator.peak_bytes),
+            allocator_active_bytes: Some(allocator.active_bytes),
+            allocator_cache_bytes: allocator.cache_bytes,
+        };
+        (self.emit)(&Line::Phase(phase.clone()))?;
+        self.phases.push(phase);
+        engine.reset_allocator_peak()?;
+        self.since = Instant::now();
+        Ok(seconds)
+    }
+}
