@@ -1,0 +1,38 @@
+# shellcheck shell=bash
+# Shared by the scripts: where downloaded tools are kept, and how they are installed.
+
+cache=${SSD_BENCH_TOOLS:-${XDG_CACHE_HOME:-$HOME/.cache}/ssd-bench/tools}
+mkdir -p "$cache"
+
+# need PROGRAM HOW: stops with advice unless PROGRAM is on the PATH.
+need() {
+  command -v "$1" >/dev/null || {
+    echo "$0 needs $1: $2" >&2
+    exit 2
+  }
+}
+
+# once NAME COMMAND...: runs `COMMAND... $cache/NAME` unless it has already succeeded.
+once() {
+  local folder=$cache/$1
+  shift
+  [ -e "$folder/.complete" ] && return
+  echo "setting up $folder" >&2
+  rm -rf "$folder"
+  "$@" "$folder" >&2
+  touch "$folder/.complete"
+}
+
+# conda_packages PACKAGE... FOLDER. micromamba checks each against the channel's hash.
+conda_packages() {
+  need micromamba "see https://mamba.readthedocs.io"
+  micromamba create --quiet --yes --override-channels --channel conda-forge \
+    --prefix "${*: -1}" "${@:1:$#-1}"
+}
+
+# python_packages PACKAGE... FOLDER
+python_packages() {
+  need python3 "install Python 3.11 or later"
+  python3 -m venv "${*: -1}"
+  "${*: -1}/bin/pip" install --quiet "${@:1:$#-1}"
+}
