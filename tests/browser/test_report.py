@@ -1,0 +1,79 @@
+"""Opens report.html in Chromium. Run it with scripts/check-browser."""
+
+import itertools
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+BINARY = os.environ["SSD_BENCH"]
+NAMES = ["<script>alert(1)</script>", "a|b", "../x", "W" * 60, "a long name " * 8]
+FIVE_ARMS = "".join(
+    f"[[arm]]\nname = {json.dumps(name)}\nbuiltin = 'chunked'\nchunk_size = {16 << index}\n"
+    for index, name in enumerate(NAMES)
+)
+SWEEPS = {
+    "one-arm": "--arms chunked --tokens 256,512,1k",
+    "five-arms": "plan.toml --tokens 256,1k,2k",
+    "one-length": "--tokens 700",
+    "missing-cells": "--tokens 256,512,1k,2k,8k --budget 200MiB",
+}
+LABELS = """svg => [svg, ...svg.querySelectorAll("text")].map(element => {
+    const {left, right, top, bottom} = element.getBoundingClientRect();
+    return {left, right, top, bottom, text: element.textContent.trim()};
+})"""
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        quiet = ["--disable-background-networking", "--disable-component-update"]
+        yield playwright.chromium.launch(executable_path=os.environ["CHROMIUM"], args=quiet)
+
+
+@pytest.fixture(scope="module", params=SWEEPS)
+def report(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    (folder / "plan.toml").write_text(FIVE_ARMS)
+    flags = f"{SWEEPS[request.param]} --reps 2 --engine cpu --out {request.param}".split()
+    subprocess.run([BINARY, "sweep", *flags], cwd=folder, check=True, capture_output=True)
+    return folder / request.param / "report.html"
+
+
+def overlap(a, b):
+    across = min(a["right"], b["right"]) - max(a["left"], b["left"])
+    down = min(a["bottom"], b["bottom"]) - max(a["top"], b["top"])
+    return across > 0.5 and down > 0.5
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+@pytest.mark.parametrize("width", [1280, 360])
+def test_the_page_reads_on_any_screen(browser, report, width, scheme):
+    page = browser.new_page(viewport={"width": width, "height": 800}, color_scheme=scheme)
+    requests = []
+    page.on("request", lambda request: requests.append(request.url))
+    page.goto(report.as_uri())
+    if shots := os.environ.get("SCREENSHOTS"):
+        name = f"{report.parent.name}-{width}-{scheme}.png"
+        page.screenshot(path=Path(shots, name), full_page=True)
+
+    assert requests == [report.as_uri()]
+    assert page.locator("script").count() == 0
+    assert "peak memory" in page.locator("p").first.inner_text()
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    paper = page.evaluate("getComputedStyle(document.body).backgroundColor")
+    assert (paper == "rgb(255, 255, 255)") == (scheme == "light")
+
+    charts = page.locator("svg").all()
+    assert len(charts) == 4
+    for chart in charts:
+        assert chart.evaluate("svg => getComputedStyle(svg.querySelector('rect')).fill") == paper
+        frame, *labels = chart.evaluate(LABELS)
+        for label in labels:
+            assert frame["left"] <= label["left"] and label["right"] <= frame["right"], label
+            assert frame["top"] <= label["top"] and label["bottom"] <= frame["bottom"], label
+        assert [pair for pair in itertools.combinations(labels, 2) if overlap(*pair)] == []
+    page.close()

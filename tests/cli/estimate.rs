@@ -1,0 +1,79 @@
+//! `estimate`.
+
+use crate::support::*;
+
+#[test]
+fn presets_have_the_published_parameter_counts() {
+    let published = [
+        ("nemotron-3-nano-30b-a3b", 31_577_937_344u64),
+        ("nemotron-h-8b", 8_100_852_736),
+        ("granite-4.0-h-350m", 340_332_224),
+        ("mamba2-130m", 128_989_632),
+    ];
+    for (preset, parameters) in published {
+        assert_eq!(
+            Desk::new().run(&format!("estimate --model {preset} --json")).json()["parameters"],
+            parameters
+        );
+    }
+}
+
+#[test]
+fn the_longest_prompt_fits_and_one_more_token_does_not() {
+    let estimate = |flags: &str| {
+        Desk::new().run(&format!("estimate --model nemotron-3-nano-30b-a3b --bits 4 --engine mlx --device metal --json {flags}")).json()
+    };
+    let answer = estimate("--budget 48GiB");
+    assert_eq!(
+        [&answer["calibrated"], &answer["weights_bytes"]],
+        [&false.into(), &serde_json::json!(17_775_339_392u64)]
+    );
+    assert_eq!(answer["max_tokens"]["streamed"], 262_144);
+    let longest = number(&answer["max_tokens"]["quadratic"]);
+    let around = estimate(&format!("--arms quadratic --tokens {longest},{}", longest + 1.0));
+    let fits = list(&around["cells"])
+        .iter()
+        .map(|cell| number(&cell["predicted_bytes"]) <= 48.0 * 1024.0 * MIB);
+    assert_eq!(fits.collect::<Vec<_>>(), [true, false]);
+    assert_eq!(estimate("--budget 8GiB")["max_tokens"]["streamed"], 0);
+}
+
+#[test]
+fn a_config_alone_gives_the_stored_weights() {
+    for name in ["nemotron-moe-mlx-mixed", "granite-moe-mlx-8bit", "mamba2-original-layout"] {
+        let desk = Desk::with_model(name);
+        desk.write("alone.json", desk.read("model/config.json"));
+        let predicted =
+            number(&desk.run("estimate --model alone.json --json").json()["weights_bytes"]);
+        let stored = number(
+            &desk.run("prefill --model model --arm chunked --tokens 1 --json").json()["weights_bytes"],
+        );
+        // A config does not say in which type the router's bias is stored.
+        assert!(
+            (0.0..=32.0).contains(&(predicted - stored)),
+            "{name}: {predicted} against {stored}"
+        );
+    }
+}
+
+#[test]
+fn the_count_of_buffers_follows_the_allocator() {
+    let desk = Desk::new();
+    for arm in ["quadratic", "chunked", "streamed"] {
+        let measured =
+            desk.run(&format!("prefill --arm {arm} --tokens 2k --dtype f32 --json")).json();
+        let predicted =
+            desk.run(&format!("estimate --arms {arm} --tokens 2k --dtype f32 --json")).json();
+        let (predicted, measured) = (
+            number(&predicted["cells"][0]["predicted_allocator_bytes"]),
+            number(&measured["allocator_peak_bytes"]),
+        );
+        // The cpu engine's allocator also counts each thread's scratch. Metal is not calibrated.
+        let slack =
+            std::thread::available_parallelism().unwrap().get() as f64 * MIB + 0.2 * measured;
+        assert!(
+            (predicted - measured).abs() < slack || cfg!(all(feature = "mlx", target_os = "macos")),
+            "{arm}: {predicted} against {measured}"
+        );
+    }
+}

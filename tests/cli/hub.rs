@@ -1,0 +1,130 @@
+//! The hub, played by a loopback server that serves a reference checkpoint.
+
+use std::sync::{Arc, Mutex};
+
+use tiny_http::{Header, Request, Response, Server};
+
+use crate::support::*;
+
+const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
+
+struct Hub {
+    desk: Desk,
+    endpoint: String,
+    requests: Arc<Mutex<Vec<String>>>,
+}
+
+fn answer(request: &Request) -> Response<std::io::Cursor<Vec<u8>>> {
+    let header = |name: &str, value: &str| Header::from_bytes(name, value).unwrap();
+    let given =
+        |name| request.headers().iter().find(|it| it.field.equiv(name)).map(|it| it.value.as_str());
+    let error = |status, code| {
+        Response::from_data([]).with_status_code(status).with_header(header("x-error-code", code))
+    };
+    let [_, _, repository, _, revision, name] = request.url().split('/').collect::<Vec<_>>()[..]
+    else {
+        return error(400, "");
+    };
+    let bytes = match (repository, revision) {
+        ("gated", _) if given("authorization") != Some("Bearer sesame") => {
+            return error(401, "GatedRepo");
+        }
+        ("absent", _) => return error(401, "RepoNotFound"),
+        (_, "v9") => return error(404, "RevisionNotFound"),
+        ("llama", _) => Ok(br#"{"model_type": "llama"}"#.to_vec()),
+        _ => std::fs::read(in_repository("tests/checkpoints/nemotron-moe-bf16").join(name)),
+    };
+    let Ok(bytes) = bytes else { return error(404, "EntryNotFound") };
+    let end = if given("range") == Some("bytes=0-0") { 1 } else { bytes.len() };
+    Response::from_data(&bytes[..end])
+        .with_status_code(206)
+        .with_header(header("x-repo-commit", COMMIT))
+        .with_header(header("etag", &name.replace('.', "-")))
+        .with_header(header("content-range", &format!("bytes 0-{}/{}", end - 1, bytes.len())))
+}
+
+impl Hub {
+    fn start() -> Self {
+        let server = Server::http("127.0.0.1:0").unwrap();
+        let hub = Self {
+            desk: Desk::new(),
+            endpoint: format!("http://{}", server.server_addr()),
+            requests: Arc::default(),
+        };
+        let requests = hub.requests.clone();
+        std::thread::spawn(move || {
+            for request in server.incoming_requests() {
+                requests.lock().unwrap().push(request.url().into());
+                let response = answer(&request);
+                request.respond(response).ok();
+            }
+        });
+        hub
+    }
+
+    fn run(&self, line: &str, variables: &[(&str, &str)]) -> Ran {
+        let mut command = self.desk.command(line);
+        for proxy in [
+            "ALL_PROXY",
+            "all_proxy",
+            "HTTP_PROXY",
+            "http_proxy",
+            "HTTPS_PROXY",
+            "https_proxy",
+            "HF_HUB_OFFLINE",
+        ] {
+            command.env_remove(proxy);
+        }
+        Ran::of(command.env("HF_ENDPOINT", &self.endpoint).envs(variables.iter().copied()))
+    }
+
+    fn take_requests(&self) -> Vec<String> {
+        std::mem::take(&mut self.requests.lock().unwrap())
+    }
+}
+
+#[test]
+fn a_model_is_downloaded_once_into_the_standard_cache() {
+    let hub = Hub::start();
+    let sweep = |out: &str| {
+        format!("sweep --model org/tiny@v1 --tokens 20 --reps 1 --arms chunked --out {out}")
+    };
+    hub.run(&sweep("a"), &[("HF_HUB_OFFLINE", "1")]).exits(2).says(&["HF_HUB_OFFLINE"]);
+    hub.run(&sweep("a"), &[]).exits(0);
+    assert_eq!(hub.take_requests()[0], "/org/tiny/resolve/v1/config.json");
+    assert_eq!(hub.desk.json("a/manifest.json")["model"]["commit"], COMMIT);
+    assert!(
+        hub.desk
+            .path(&format!(
+                "hf/hub/models--org--tiny/snapshots/{COMMIT}/model-00002-of-00002.safetensors"
+            ))
+            .exists()
+    );
+    hub.run(&sweep("b"), &[]).exits(0);
+    hub.run(&sweep("c"), &[("HF_HUB_OFFLINE", "1")]).exits(0);
+    assert_eq!(hub.take_requests(), [""; 0]);
+}
+
+#[test]
+fn no_weights_are_fetched_for_an_estimate_or_an_unsupported_model() {
+    let hub = Hub::start();
+    hub.run("estimate --model org/tiny", &[]).exits(0);
+    hub.run("sweep --model org/llama", &[]).exits(2).says(&["`llama` is not supported"]);
+    assert!(hub.take_requests().iter().all(|path| path.ends_with("/config.json")));
+}
+
+#[test]
+fn gated_missing_and_unreachable_are_told_apart() {
+    let hub = Hub::start();
+    hub.run("estimate --model org/gated", &[]).exits(2).says(&["is gated", "HF_TOKEN"]);
+    hub.run("estimate --model org/gated", &[("HF_TOKEN", "sesame")]).exits(0);
+    hub.run("estimate --model org/absent", &[]).exits(2).says(&["not found on the hub"]);
+    hub.run("estimate --model org/tiny@v9", &[]).exits(2).says(&["revision was not found"]);
+    let closed = format!(
+        "http://{}",
+        std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap()
+    );
+    hub.run("estimate --model org/tiny", &[("HF_ENDPOINT", &closed)])
+        .exits(2)
+        .says(&["unreachable"]);
+}

@@ -1,0 +1,63 @@
+//! The rendered files.
+
+use std::fs;
+
+use crate::audit::frozen;
+use crate::support::*;
+
+#[test]
+fn report_rebuilds_every_file_byte_for_byte() {
+    let desk = Desk::new();
+    desk.sweep("--tokens 40,80 --reps 1 --dtype f32", 0);
+    let sums = desk.read("out/SHA256SUMS");
+    for name in desk.files("out").iter().filter(|name| {
+        !name.contains('/') && !["manifest.json", "samples.jsonl"].contains(&name.as_str())
+    }) {
+        fs::remove_file(desk.path("out").join(name)).unwrap();
+    }
+    desk.run("report out").exits(0);
+    assert_eq!(desk.read("out/SHA256SUMS"), sums);
+    assert_has(
+        &sums,
+        &[
+            "report.html",
+            "summary.csv",
+            "peak.svg",
+            "above-weights.svg",
+            "timeline.svg",
+            "speed.svg",
+        ],
+    );
+}
+
+#[test]
+fn hostile_names_stay_text_and_stay_inside() {
+    let desk = Desk::with_plan(
+        &["<script>", "a|b", "../x", "=1+1"].map(|name| arm("command", name, &["say=x"])).concat(),
+    );
+    desk.sweep("plan.toml --tokens 1,2 --reps 1", 0);
+    assert_eq!(desk.files("out/logs").len(), 8);
+    assert!(desk.files("").iter().all(|name| name == "plan.toml" || name.starts_with("out/")));
+    for name in ["report.html", "report.md", "peak.svg"] {
+        let text = desk.read(&format!("out/{name}"));
+        assert!(text.contains("&lt;script&gt;") && !text.contains("<script"), "{name}");
+    }
+    assert_has(&desk.read("out/report.md"), &["| a\\|b |"]);
+    assert_has(&desk.read("out/summary.csv"), &["\n'=1+1,1,"]);
+    desk.run("audit out").exits(0);
+}
+
+#[test]
+fn swapping_a_busy_host_and_a_mac_without_metal_are_said() {
+    let desk = frozen();
+    desk.edit_samples(|all| {
+        all[0]["run"]["host_load"]["swapped"] = true.into();
+        all[1]["run"]["host_load"]["other_cores"] = 1.5.into();
+    });
+    desk.edit_json("out/manifest.json", |it| {
+        it["host"]["os"] = "macos".into();
+        it["host"]["architecture"] = "aarch64".into();
+    });
+    desk.run("report out").exits(0).says(&["the host was swapping", "DOES NOT MEASURE METAL"]);
+    assert_has(&desk.read("out/report.md"), &["no claim: busy host", "physical footprint"]);
+}
