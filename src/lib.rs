@@ -11,6 +11,8 @@ mod files;
 mod interrupt;
 mod launch;
 mod limits;
+#[doc(hidden)]
+pub mod microbench;
 mod model;
 mod probe;
 mod prompt;

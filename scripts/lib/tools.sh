@@ -34,5 +34,17 @@ conda_packages() {
 python_packages() {
   need python3 "install Python 3.11 or later"
   python3 -m venv "${*: -1}"
-  "${*: -1}/bin/pip" install --quiet "${@:1:$#-1}"
+  if command -v uv >/dev/null; then
+    uv pip install --quiet --python "${*: -1}/bin/python" "${@:1:$#-1}"
+  else
+    "${*: -1}/bin/pip" install --quiet "${@:1:$#-1}"
+  fi
+}
+
+# debian_package NAME: installs the program NAME if this is root on Debian, or says it is missing.
+debian_package() {
+  if ! command -v "$1" >/dev/null && [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null; then
+    apt-get update -qq && apt-get install -qq --yes "$1" >&2
+  fi
+  need "$1" "install it with your system's package manager"
 }

@@ -26,7 +26,6 @@ pub struct StoredMatrix {
     pub rows: usize,
     pub cols: usize,
     pub encoding: Encoding,
-    pub of_experts: bool,
     /// For each expert (or the one matrix), the rows of each of `encoding.planes()`.
     pub extents: Vec<Vec<Extent>>,
 }
@@ -90,8 +89,8 @@ impl StoredMatrix {
             });
             planes.collect()
         });
-        let (rows, cols, of_experts) = (spec.rows, spec.cols, spec.experts.is_some());
-        Ok(Self { rows, cols, encoding, of_experts, extents: extents.collect::<Result<_>>()? })
+        let (rows, cols) = (spec.rows, spec.cols);
+        Ok(Self { rows, cols, encoding, extents: extents.collect::<Result<_>>()? })
     }
 }
 

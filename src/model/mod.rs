@@ -42,12 +42,16 @@ pub struct Session<'a, E: Engine> {
 
 impl<E: Engine> Model<E> {
     pub fn load(engine: E, checkpoint: &Checkpoint) -> Result<Self> {
-        let network = checkpoint
-            .tensors
-            .try_map(&mut |matrix| engine.load_matrix(matrix), &mut |vector| {
-                engine.load_vector(vector.read()?)
-            })?;
-        Ok(Self { engine, network })
+        Ok(Self { network: Self::load_network(&engine, checkpoint)?, engine })
+    }
+
+    pub fn load_network(
+        engine: &E,
+        checkpoint: &Checkpoint,
+    ) -> Result<Network<E::Matrix, E::Vector>> {
+        checkpoint.tensors.try_map(&mut |matrix| engine.load_matrix(matrix), &mut |vector| {
+            engine.load_vector(vector.read()?)
+        })
     }
 
     /// `capacity` is the most tokens that the session will be fed.

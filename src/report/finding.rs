@@ -33,7 +33,13 @@ fn memory(cells: &[Cell], arms: usize) -> Option<String> {
         return Some(format!("{opening} was {} ({})", size(from.median), first.arm));
     }
     let (mut moves, mut last_verb) = (Vec::new(), "");
-    for (cell, to) in others {
+    // More than two would make a list of the sentence, so the table has the rest.
+    let lowest = others.iter().min_by_key(|(_, peak)| peak.median)?;
+    let (named, among) = match others.len() {
+        ..=2 => (others, String::new()),
+        count => (std::slice::from_ref(lowest), format!(", the lowest of {count} other arms")),
+    };
+    for (cell, to) in named {
         let change = to.median as f64 - from.median as f64;
         let share = (change / from.median as f64 * 100.0).abs();
         let (verb, how) = match change {
@@ -51,7 +57,7 @@ fn memory(cells: &[Cell], arms: usize) -> Option<String> {
         moves.push(format!("{lead}to {} ({}, {how})", size(to.median), cell.arm));
         last_verb = verb;
     }
-    Some(format!("{opening} {}", moves.join(" and ")))
+    Some(format!("{opening} {}{among}", moves.join(" and ")))
 }
 
 fn outputs(cells: &[Cell]) -> String {

@@ -121,8 +121,10 @@ struct Band<'a> {
 impl Panels for Band<'_> {
     fn fill(&self, level: Level, first_row: usize, first_col: usize, panel: &mut Panel) {
         let (cell, code_words) = self.layout.cell(self.panels, first_col / LANES, first_row);
-        let (codes, scales) = self.words[cell].split_at(code_words);
+        let (codes, scales) = self.words[cell.clone()].split_at(code_words);
         unpack::cell(level, self.layout.encoding, codes, scales, panel);
+        // The next cell then arrives while this one is multiplied.
+        super::simd::prefetch(self.words.get(cell.end..cell.end + cell.len()).unwrap_or_default());
     }
 }
 

@@ -44,3 +44,13 @@ pub fn is_wide(_level: Level) -> bool {
     #[cfg(not(target_arch = "x86_64"))]
     false
 }
+
+/// Asks for these cache lines ahead of their use, where stable Rust can.
+pub fn prefetch(_lines: &[[u32; 16]]) {
+    #[cfg(target_arch = "x86_64")]
+    for line in _lines {
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        // SAFETY: every x86-64 processor has the instruction, and it changes no memory.
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(line.as_ptr().cast()) };
+    }
+}

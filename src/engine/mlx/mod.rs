@@ -198,7 +198,8 @@ impl Engine for Mlx {
         let outputs = feed_forward(&rows, mlps, Some(&column(|route| route.expert)))?;
         let (tokens, cols) = (x.dim(0), x.dim(1));
         let outputs = outputs.take_axis(list(&by_token), 0)?.reshape(&[tokens, -1, cols])?;
-        let weights = Array::from_slice(&weights, &[tokens, outputs.dim(1), 1]).as_dtype(x.dtype())?;
+        let weights =
+            Array::from_slice(&weights, &[tokens, outputs.dim(1), 1]).as_dtype(x.dtype())?;
         Ok(outputs.multiply(weights)?.sum_axis(1, false)?)
     }
 

@@ -24,7 +24,7 @@ impl Matrix {
                     None if plane.dtype == safetensors::Dtype::U8 => mlx_rs::Dtype::Uint8,
                     None => mlx_rs::Dtype::Uint32,
                 };
-                ffi::filled(&shape[usize::from(!stored.of_experts)..], dtype, |bytes| {
+                ffi::filled(&shape[usize::from(stored.extents.len() == 1)..], dtype, |bytes| {
                     let mut experts =
                         bytes.chunks_mut(stored.rows * plane.row_bytes()).zip(&stored.extents);
                     experts.try_for_each(|(bytes, extents)| extents[index].read(0, bytes))
@@ -40,6 +40,8 @@ impl Matrix {
             .iter()
             .map(|plane| floats_as(plane, x.dtype()))
             .collect::<Result<Vec<_>>>()?;
+        // A lone expert is stored as a plain matrix, and needs no gathering.
+        let experts = experts.filter(|_| planes[0].ndim() == 3);
         if let Some(quantized) = self.quantized(&planes) {
             return quantized.product(x, experts);
         }
