@@ -48,15 +48,27 @@ impl EngineKind {
 
     /// Fails where this build lacks the engine.
     pub fn facts(self) -> Result<EngineFacts> {
-        with_engine!(self, Dtype::F32, None, engine => engine.facts())
+        match self {
+            Self::Cpu => cpu::Cpu::new()?.facts(),
+            #[cfg(feature = "mlx")]
+            Self::Mlx => mlx::Mlx::unconfigured()?.facts(),
+            #[cfg(not(feature = "mlx"))]
+            Self::Mlx => anyhow::bail!(NO_MLX),
+        }
     }
 }
+
+#[cfg(not(feature = "mlx"))]
+pub const NO_MLX: &str = "this build has no mlx engine: on a Mac, build with `--features mlx` (it \
+    needs CMake and Xcode's Metal toolchain); on Linux, run cargo through scripts/with-mlx";
 
 /// Evaluates `$body`, a `Result`, with `$engine` bound to a new engine of `$kind`.
 macro_rules! with_engine {
     ($kind:expr, $dtype:expr, $cache_limit:expr, $engine:ident => $body:expr) => {
         match $kind {
-            $crate::engine::EngineKind::Cpu => $crate::engine::cpu::Cpu::new().and_then(|$engine| $body),
+            $crate::engine::EngineKind::Cpu => {
+                $crate::engine::cpu::Cpu::new().and_then(|$engine| $body)
+            }
             #[cfg(feature = "mlx")]
             $crate::engine::EngineKind::Mlx => {
                 $crate::engine::mlx::Mlx::new($dtype, $cache_limit).and_then(|$engine| $body)
@@ -64,10 +76,7 @@ macro_rules! with_engine {
             #[cfg(not(feature = "mlx"))]
             $crate::engine::EngineKind::Mlx => {
                 let _: (_, Option<u64>) = ($dtype, $cache_limit);
-                Err(anyhow::anyhow!(
-                    "this build has no mlx engine: on a Mac, build with `--features mlx` (it needs \
-                     CMake and Xcode's Metal toolchain); on Linux, run cargo through scripts/with-mlx"
-                ))
+                Err(anyhow::anyhow!($crate::engine::NO_MLX))
             }
         }
     };

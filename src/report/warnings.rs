@@ -44,7 +44,7 @@ pub fn of(manifest: &Manifest, cells: &[Cell]) -> Vec<String> {
             let place = match flagged.len() {
                 0 => return,
                 all if all == own.len() && all > 1 => "in every cell".into(),
-                ..=5 => format!(
+                1..=5 => format!(
                     "at {} tokens",
                     flagged.iter().map(|cell| count(cell.tokens)).collect::<Vec<_>>().join(" and ")
                 ),

@@ -41,41 +41,32 @@ fn is_secret(name: &str) -> bool {
     })
 }
 
-/// Pairs of a name and a value: variables, request fields, `--name value` and `name=value`.
-fn named_values(arm: &ArmPlan) -> Vec<(String, String)> {
-    let mut pairs: Vec<_> = arm.env.clone().into_iter().collect();
+/// The secrets among an arm's variables, request fields, `--name value` and `name=value`.
+fn secrets_of(arm: &ArmPlan) -> Vec<String> {
     let words = arm.command();
-    pairs.extend(
-        words
-            .windows(2)
-            .filter(|pair| pair[0].starts_with("--") && !pair[0].contains('='))
-            .map(|pair| (pair[0].clone(), pair[1].clone())),
-    );
-    pairs.extend(
-        words
-            .iter()
-            .filter_map(|word| word.split_once('='))
-            .filter(|(name, _)| !name.contains(' '))
-            .map(|(name, value)| (name.into(), value.into())),
-    );
+    let flags = words.windows(2).filter(|pair| pair[0].starts_with("--") && !pair[0].contains('='));
+    let assignments = words.iter().filter_map(|word| word.split_once('='));
+    let mut pairs: Vec<(&str, &str)> =
+        flags.map(|pair| (pair[0].as_str(), pair[1].as_str())).collect();
+    pairs.extend(assignments.filter(|(name, _)| !name.contains(' ')));
     if let Runner::Server(server) = &arm.runner {
         pairs.extend(
-            server
-                .body
-                .iter()
-                .filter_map(|(key, value)| Some((key.clone(), value.as_str()?.into()))),
+            server.body.iter().filter_map(|(key, value)| Some((key.as_str(), value.as_str()?))),
         );
     }
-    pairs
+    // Of these only the last word tells: `--api-key` is a secret, and `--token-ids` is not.
+    pairs.retain(|(name, _)| name.rsplit(['_', '-']).next().is_some_and(is_secret));
+    let variables =
+        arm.env.iter().filter(|(name, _)| is_secret(name)).map(|(_, value)| value.as_str());
+    pairs.into_iter().map(|(_, value)| value).chain(variables).map(Into::into).collect()
 }
 
 impl Scrubber {
     pub fn new(arms: &[ArmPlan]) -> Result<Self> {
         let lossy = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
-        let named = env::vars_os()
-            .map(|(name, value)| (lossy(name), lossy(value)))
-            .chain(arms.iter().flat_map(named_values));
-        let secret_values = named.filter(|(name, _)| is_secret(name)).map(|(_, value)| value);
+        let inherited = env::vars_os().filter(|(name, _)| is_secret(&name.to_string_lossy()));
+        let secret_values =
+            inherited.map(|(_, value)| lossy(value)).chain(arms.iter().flat_map(secrets_of));
         let mut secrets: Vec<String> = secret_values
             .flat_map(|value| value.lines().map(|line| line.trim().to_owned()).collect::<Vec<_>>())
             .collect();

@@ -111,7 +111,7 @@ fn a_flood_is_cut_but_its_marker_is_kept() {
 fn no_secret_or_home_path_reaches_the_archive() {
     let script = "echo $HF_TOKEN $OWN_API_KEY $HOME/x $USER $(uname -n) $PWD https://me:hunter22@x >&2; exit 3";
     let desk = Desk::with_plan(&format!(
-        "[[arm]]\nname = 'a'\ncommand = ['sh', '-c', '{script}', '--api-key', 'argument-secret']\nenv = {{ OWN_API_KEY = 'plan-secret' }}"
+        "[[arm]]\nname = 'a'\ncommand = ['sh', '-c', '{script}', '--api-key', 'argument-secret', '--token-ids', 'plain.json']\nenv = {{ OWN_API_KEY = 'plan-secret' }}"
     ));
     let mut command = desk.command("sweep --tokens 4 --reps 1 --out out");
     Ran::of(command.arg(desk.path("plan.toml")).envs([
@@ -121,6 +121,7 @@ fn no_secret_or_home_path_reaches_the_archive() {
     ]))
     .exits(1);
     assert_has(&desk.read("out/logs/1-a-4-rep1.log"), &["<redacted> <redacted> ~/x <user>"]);
+    assert_has(&desk.read("out/report.md"), &["--token-ids plain.json"]);
     for name in desk.files("out") {
         let text = desk.read(&format!("out/{name}"));
         for private in ["-secret", "hunter22", "/home/ada", "lovelace"] {

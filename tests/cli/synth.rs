@@ -53,6 +53,7 @@ fn nothing_is_left_of_a_checkpoint_that_does_not_fit() {
     let desk = Desk::with_model("mamba2-f32");
     let limited = "ulimit -f 16; exec \"$0\" synth model/config.json --out parent/noise";
     Ran::of(desk.program("sh").args(["-c", limited, BINARY])).exits(2).says(&["was not written"]);
+    fs::create_dir(desk.path("parent/.ssd-bench-synth-killed")).unwrap();
     desk.edit_json("model/config.json", |it| {
         it["vocab_size"] = 4_000_000.into();
         it["hidden_size"] = 4_000_000.into();

@@ -18,6 +18,7 @@ use super::shards::{INDEX, SINGLE};
 use crate::{interrupt, units};
 use noise::Noise;
 
+const PARTIAL_PREFIX: &str = ".ssd-bench-synth-";
 const SHARD_BYTES: usize = 5 << 30;
 
 struct Tensor {
@@ -76,6 +77,7 @@ pub fn write(mut config: Config, seed: u64, out: &Path) -> Result<u64> {
     let out = out.canonicalize().or_else(|_| std::path::absolute(out))?;
     let parent = out.parent().context("--out must not be the root")?;
     fs::create_dir_all(parent).with_context(|| format!("cannot create {}", parent.display()))?;
+    remove_abandoned(parent);
     let free = fs4::available_space(parent)?;
     ensure!(
         bytes + 16 * units::MIB <= free,
@@ -85,12 +87,23 @@ pub fn write(mut config: Config, seed: u64, out: &Path) -> Result<u64> {
         units::size(free)
     );
 
-    let partial = tempfile::Builder::new().prefix(".synth-").tempdir_in(parent)?;
+    let partial = tempfile::Builder::new().prefix(PARTIAL_PREFIX).tempdir_in(parent)?;
+    let _in_use = File::open(partial.path()).inspect(|folder| drop(folder.try_lock()));
     write_shards(&tensors(&architecture), seed, partial.path())
         .and_then(|()| Ok(fs::write(partial.path().join("config.json"), config_text(&config)?)?))
         .and_then(|()| Ok(fs::rename(partial.path(), &out)?))
         .with_context(|| format!("{} was not written", out.display()))?;
     Ok(bytes)
+}
+
+/// Removes what a killed `synth` left. One that is still writing holds a lock on its folder.
+fn remove_abandoned(parent: &Path) {
+    for entry in fs::read_dir(parent).into_iter().flatten().flatten() {
+        let ours = entry.file_name().to_string_lossy().starts_with(PARTIAL_PREFIX);
+        if ours && File::open(entry.path()).is_ok_and(|folder| folder.try_lock().is_ok()) {
+            let _ = fs::remove_dir_all(entry.path());
+        }
+    }
 }
 
 /// With infinity written bare, which is the one form that every Python reader takes.

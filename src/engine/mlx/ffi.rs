@@ -13,6 +13,14 @@ pub fn metal_is_available() -> bool {
     available
 }
 
+/// On the newest GPUs MLX rounds f32 products to TF32 unless this variable says otherwise.
+pub fn keep_f32_products() {
+    static ONCE: std::sync::Once = std::sync::Once::new();
+    // SAFETY: it runs before the first engine has given MLX any work, so no thread of MLX's is
+    // reading the environment, and Rust's own readers take a lock.
+    ONCE.call_once(|| unsafe { std::env::set_var("MLX_ENABLE_TF32", "0") });
+}
+
 pub fn version() -> String {
     // SAFETY: the string is copied while it lives, and freed once.
     unsafe {

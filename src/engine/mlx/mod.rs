@@ -28,12 +28,21 @@ pub struct Mlx {
 
 impl Mlx {
     pub fn new(dtype: Dtype, cache_limit: Option<u64>) -> Result<Self> {
-        // The first call through mlx-rs installs its error handler, which `ffi` relies on.
-        memory::active_memory()?;
+        let engine = Self::unconfigured()?;
         if let Some(limit) = cache_limit {
             memory::set_cache_limit(limit as usize)?;
         }
-        Ok(Self { dtype: float_type(dtype), on_metal: ffi::metal_is_available() })
+        if engine.on_metal {
+            ffi::keep_f32_products();
+        }
+        Ok(Self { dtype: float_type(dtype), ..engine })
+    }
+
+    /// For the driver, which asks about the device and must not change what its children inherit.
+    pub fn unconfigured() -> Result<Self> {
+        // The first call through mlx-rs installs its error handler, which `ffi` relies on.
+        memory::active_memory()?;
+        Ok(Self { dtype: F32, on_metal: ffi::metal_is_available() })
     }
 }
 
