@@ -53,8 +53,13 @@ struct Reference {
 impl Reference {
     fn judge(&self, arm: &str, logits: &[f32], dtype: Dtype) -> Check {
         let (difference, scale) = largest_difference(&self.logits, logits);
-        let result =
-            if difference <= logit_tolerance(dtype) * scale { Mark::Right } else { Mark::Wrong };
+        // Tighter in f32 than a sweep's, since these prompts are short.
+        let tolerance = if dtype == Dtype::F32 {
+            1e-4 * scale.max(10.0)
+        } else {
+            logit_tolerance(dtype) * scale
+        };
+        let result = if difference <= tolerance { Mark::Right } else { Mark::Wrong };
         Check::new(self.case.name, arm, result, Some(difference))
     }
 }

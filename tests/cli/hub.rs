@@ -35,12 +35,12 @@ fn answer(request: &Request) -> Response<std::io::Cursor<Vec<u8>>> {
         _ => std::fs::read(in_repository("tests/checkpoints/nemotron-moe-bf16").join(name)),
     };
     let Ok(bytes) = bytes else { return error(404, "EntryNotFound") };
-    let end = if given("range") == Some("bytes=0-0") { 1 } else { bytes.len() };
-    Response::from_data(&bytes[..end])
-        .with_status_code(206)
+    let from = given("range").map(|range| range["bytes=".len()..range.len() - 1].parse().unwrap());
+    Response::from_data(&bytes[from.unwrap_or(0)..])
+        .with_chunked_threshold(usize::MAX)
+        .with_status_code(if from.is_some() { 206 } else { 200 })
         .with_header(header("x-repo-commit", COMMIT))
         .with_header(header("etag", &name.replace('.', "-")))
-        .with_header(header("content-range", &format!("bytes 0-{}/{}", end - 1, bytes.len())))
 }
 
 impl Hub {
@@ -64,17 +64,7 @@ impl Hub {
 
     fn run(&self, line: &str, variables: &[(&str, &str)]) -> Ran {
         let mut command = self.desk.command(line);
-        for proxy in [
-            "ALL_PROXY",
-            "all_proxy",
-            "HTTP_PROXY",
-            "http_proxy",
-            "HTTPS_PROXY",
-            "https_proxy",
-            "HF_HUB_OFFLINE",
-        ] {
-            command.env_remove(proxy);
-        }
+        command.env_remove("HF_HUB_OFFLINE");
         Ran::of(command.env("HF_ENDPOINT", &self.endpoint).envs(variables.iter().copied()))
     }
 
@@ -127,4 +117,20 @@ fn gated_missing_and_unreachable_are_told_apart() {
     hub.run("estimate --model org/tiny", &[("HF_ENDPOINT", &closed)])
         .exits(2)
         .says(&["unreachable"]);
+}
+
+#[test]
+fn a_download_that_was_cut_off_is_continued() {
+    let (hub, blobs) = (Hub::start(), "hf/hub/models--org--tiny/blobs");
+    let whole =
+        std::fs::read(in_repository("tests/checkpoints/nemotron-moe-bf16/config.json")).unwrap();
+    // The first byte differs, which shows that it was not fetched again.
+    let start = [b" {", &whole[2..100]].concat();
+    std::fs::create_dir_all(hub.desk.path(blobs)).unwrap();
+    hub.desk.write(&format!("{blobs}/config-json.incomplete"), &start);
+    hub.run("estimate --model org/tiny", &[]).exits(0);
+    assert_eq!(
+        hub.desk.read(&format!("{blobs}/config-json")).as_bytes(),
+        [&start, &whole[100..]].concat()
+    );
 }

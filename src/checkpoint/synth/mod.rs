@@ -68,6 +68,15 @@ pub fn write(mut config: Config, seed: u64, out: &Path) -> Result<u64> {
     config.values.insert(SYNTHETIC.into(), json!({"seed": seed}));
     // It would name Python files that are not written.
     config.values.remove("auto_map");
+    // mlx-lm and older releases of transformers know only the older names of layers.
+    let lists = config.values.iter_mut().filter(|(key, _)| LIST_KEYS.contains(&key.as_str()));
+    for kind in lists.filter_map(|(_, list)| list.as_array_mut()).flatten() {
+        match kind.as_str() {
+            Some("linear_attention") => *kind = "mamba".into(),
+            Some("full_attention") => *kind = "attention".into(),
+            _ => {}
+        }
+    }
     let architecture = Architecture::read(&config)?;
     let bytes = u64::try_from(architecture.weights_bytes())?;
 

@@ -1,0 +1,194 @@
+//! Downloading a model into the standard Hugging Face cache.
+
+mod client;
+
+use std::env;
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::shards::{self, INDEX, PICKLE_ADVICE, SINGLE};
+use super::source::{self, Need};
+use crate::files;
+use client::{Client, Metadata};
+
+const CONFIG: &str = "config.json";
+const TOKENIZER_FILES: [&str; 5] = [
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "generation_config.json",
+];
+
+pub struct Repository {
+    id: String,
+    revision: String,
+    /// This model's part of the cache.
+    folder: PathBuf,
+    client: Client,
+}
+
+impl Repository {
+    /// `org/name` or `org/name@revision`.
+    pub fn parse(text: &str) -> Option<Self> {
+        let (id, revision) = text.split_once('@').unwrap_or((text, "main"));
+        let word = |part: &str| {
+            part.starts_with(|first: char| first.is_ascii_alphanumeric())
+                && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+        };
+        let valid =
+            id.split('/').count() == 2 && id.split('/').chain(revision.split('/')).all(word);
+        let endpoint = variable("HF_ENDPOINT").unwrap_or("https://huggingface.co".into());
+        let saved_token = || Some(files::read_text(&home().join("token")).ok()?.trim().to_owned());
+        valid.then(|| Self {
+            id: id.into(),
+            revision: revision.into(),
+            folder: cache().join(format!("models--{}", id.replace('/', "--"))),
+            client: Client {
+                endpoint: endpoint.trim_end_matches('/').into(),
+                token: variable("HF_TOKEN").or_else(saved_token),
+                model: text.into(),
+            },
+        })
+    }
+
+    /// Returns the snapshot's folder, which is named after its commit.
+    pub fn download(&self, need: Need) -> Result<PathBuf> {
+        let (commit, model) = (self.commit()?, &self.client.model);
+        let (snapshot, get) = (self.snapshot(&commit), |name: &str| self.get(&commit, name));
+        if need == Need::Runnable {
+            source::check_runnable(&snapshot.join(CONFIG))?;
+        }
+        if need != Need::Config {
+            for name in TOKENIZER_FILES {
+                get(name)?;
+            }
+        }
+        if matches!(need, Need::Weights | Need::Runnable) {
+            if get(INDEX)? {
+                for name in shards::indexed_names(&snapshot.join(INDEX))? {
+                    ensure!(get(&name)?, "{model} lacks the shard {name}{}", offline_advice());
+                }
+            } else if !get(SINGLE)? {
+                bail!(
+                    "{model} has no {SINGLE}{}. If it has pytorch_model.bin, {PICKLE_ADVICE}",
+                    offline_advice()
+                );
+            }
+        }
+        Ok(snapshot)
+    }
+
+    fn snapshot(&self, commit: &str) -> PathBuf {
+        self.folder.join("snapshots").join(commit)
+    }
+
+    fn path(&self, revision: &str, name: &str) -> String {
+        format!("/{}/resolve/{}/{name}", self.id, revision.replace('/', "%2F"))
+    }
+
+    /// The revision's commit, with its config in the cache. The hub is asked only the first time.
+    fn commit(&self) -> Result<String> {
+        let (reference, model) =
+            (self.folder.join("refs").join(&self.revision), &self.client.model);
+        let known = fs::read_to_string(&reference)
+            .map_or(self.revision.clone(), |commit| commit.trim().into());
+        if self.snapshot(&known).join(CONFIG).exists() {
+            return Ok(known);
+        }
+        ensure!(!offline(), "{model} is not a folder{}", offline_advice());
+        let path = self.path(&self.revision, CONFIG);
+        let metadata = self.client.metadata(&path)?.with_context(|| {
+            format!("{model} has no {CONFIG}: GGUF repositories are not supported, so use the model's safetensors")
+        })?;
+        self.store(&path, &metadata, CONFIG)?;
+        if metadata.commit != self.revision {
+            create_parent(&reference)?;
+            files::replace(&reference, &metadata.commit)?;
+        }
+        Ok(metadata.commit)
+    }
+
+    /// Whether the commit has the file `name`, downloading it if need be.
+    fn get(&self, commit: &str, name: &str) -> Result<bool> {
+        // huggingface_hub's own record of a file that a commit lacks.
+        let absent = self.folder.join(".no_exist").join(commit).join(name);
+        let cached = self.snapshot(commit).join(name).exists();
+        if cached || absent.exists() || offline() {
+            return Ok(cached);
+        }
+        let path = self.path(commit, name);
+        let Some(metadata) = self.client.metadata(&path)? else {
+            create_parent(&absent)?;
+            return files::replace(&absent, "").map(|()| false);
+        };
+        self.store(&path, &Metadata { commit: commit.into(), ..metadata }, name).map(|()| true)
+    }
+
+    /// Puts the file among the blobs, and links it into its snapshot.
+    fn store(&self, path: &str, metadata: &Metadata, name: &str) -> Result<()> {
+        let (blob, link) = (
+            self.folder.join("blobs").join(&metadata.etag),
+            self.snapshot(&metadata.commit).join(name),
+        );
+        [&blob, &link].into_iter().try_for_each(|path| create_parent(path))?;
+        if !blob.exists() {
+            let partial = blob.with_extension("incomplete");
+            let file = File::options()
+                .append(true)
+                .create(true)
+                .open(&partial)
+                .with_context(|| format!("cannot write {}", partial.display()))?;
+            // Another process may be fetching the same file, and finish it meanwhile.
+            let _ = file.lock();
+            if !blob.exists() {
+                self.client.append(path, metadata.bytes, &file)?;
+                if metadata.etag.len() == 64 && files::sha256_of_file(&partial)? != metadata.etag {
+                    fs::remove_file(&partial)?;
+                    bail!("{name} arrived damaged: run the command again");
+                }
+                fs::rename(&partial, &blob)?;
+            }
+        }
+        let _ = fs::remove_file(&link);
+        std::os::unix::fs::symlink(Path::new("../../blobs").join(&metadata.etag), &link)
+            .with_context(|| format!("cannot write {}", link.display()))
+    }
+}
+
+fn create_parent(path: &Path) -> Result<()> {
+    let parent = path.parent().unwrap_or(path);
+    fs::create_dir_all(parent)
+        .with_context(|| format!("cannot create {}: check HF_HOME", parent.display()))
+}
+
+fn variable(name: &str) -> Option<String> {
+    env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
+}
+
+fn home() -> PathBuf {
+    let user_cache = variable("XDG_CACHE_HOME").map(PathBuf::from);
+    let user_cache =
+        user_cache.unwrap_or_else(|| dirs::home_dir().unwrap_or_default().join(".cache"));
+    variable("HF_HOME").map_or(user_cache.join("huggingface"), PathBuf::from)
+}
+
+fn cache() -> PathBuf {
+    let hub = variable("HF_HUB_CACHE").map_or(home().join("hub"), PathBuf::from);
+    std::path::absolute(&hub).unwrap_or(hub)
+}
+
+fn offline() -> bool {
+    variable("HF_HUB_OFFLINE")
+        .is_some_and(|value| ["1", "true", "yes", "on"].contains(&&*value.to_lowercase()))
+}
+
+fn offline_advice() -> &'static str {
+    if offline() {
+        ", or it is not cached while HF_HUB_OFFLINE is set: unset that to download it"
+    } else {
+        ""
+    }
+}
