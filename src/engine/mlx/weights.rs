@@ -4,7 +4,7 @@ use anyhow::Result;
 use mlx_rs::{Array, ops};
 
 use super::ffi::{self, Quantized};
-use super::{dims, float_type};
+use super::{F32, dims, float_type};
 use crate::checkpoint::encoding::{Dtype, Encoding, MXFP4_GROUP};
 use crate::checkpoint::stored::StoredMatrix;
 
@@ -48,7 +48,14 @@ impl Matrix {
         let weight = planes[0].swap_axes(-1, -2)?;
         Ok(match experts {
             None => x.matmul(weight)?,
-            Some(experts) => ops::gather_mm(x, weight, None, experts, true)?,
+            Some(experts) if ffi::metal_is_available() => {
+                ops::gather_mm(x, weight, None, experts, true)?
+            }
+            // The CPU device gathers dense matrices in f32 alone.
+            Some(experts) => {
+                let (rows, weight) = (x.as_dtype(F32)?, weight.as_dtype(F32)?);
+                ops::gather_mm(rows, weight, None, experts, true)?.as_dtype(x.dtype())?
+            }
         })
     }
 

@@ -25,7 +25,9 @@ impl Pass<'_> {
 
     /// The copies of weights, or of their scales, in the type of the activations.
     fn casts(&self, matrices: &[&MatrixSpec]) -> u128 {
+        let widens_experts = self.device == Device::Cpu && self.width < 4;
         let floats = matrices.iter().map(|spec| match self.architecture.encoding(spec) {
+            Encoding::Dense(_) if widens_experts && spec.experts.is_some() => 2 * spec.values(),
             encoding if encoding.float() == Some(self.builtin.dtype) => 0,
             Encoding::Dense(_) => spec.values(),
             Encoding::Affine { group, .. } => 2 * spec.values() / group as u128,
