@@ -89,6 +89,11 @@ pub fn read(path: &Path) -> Result<Settings> {
         folder: path.parent().unwrap_or(Path::new("")),
         text: files::read_text(path)?,
     };
+    ensure!(
+        !source.text.trim().is_empty(),
+        "{} is empty: docs/plans.md shows a plan",
+        path.display()
+    );
     let plan: PlanFile = toml::from_str(&source.text).map_err(|error| {
         anyhow!("{}: {}", source.place(error.span().unwrap_or(0..0)), explain(error.message()))
     })?;

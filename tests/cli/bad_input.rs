@@ -146,7 +146,8 @@ fn an_out_that_holds_something_else_is_left_alone() {
 
 #[test]
 fn mistakes_in_a_plan_name_their_line() {
-    let mistakes: [(&str, &[&str]); 7] = [
+    let mistakes: [(&str, &[&str]); 8] = [
+        ("\n", &["plan.toml is empty"]),
         ("reps = 1\ntokns = [1]", &["line 2", "did you mean `tokens`"]),
         ("[[arm]]\nname = 'a'\ncomand = ['true']", &["line 3", "did you mean `command`"]),
         (
