@@ -61,8 +61,8 @@ pub struct Law {
     pub c: f64,
 }
 
-/// Quadratic where the curve leaves its chord by more than `noise` and c·L² makes a quarter of the
-/// growth up to the longest length; flat where the line rises by no more than `noise`.
+/// Quadratic where the curve leaves its chord by four times `noise` and c·L² makes a quarter of
+/// the growth up to the longest length; flat where the line rises by no more than `noise`.
 pub fn fit(points: &[(f64, f64)], noise: f64) -> (Class, Option<Law>) {
     let mut lengths: Vec<_> = points.iter().map(|point| point.0).collect();
     lengths.sort_by(f64::total_cmp);
@@ -82,7 +82,7 @@ pub fn fit(points: &[(f64, f64)], noise: f64) -> (Class, Option<Law>) {
 
     let line = Law { a: mean - slope * centre, b: slope, c: 0.0 };
     let parabola = Law { a: line.a + c * second(0.0), b: slope - c * (skew + centre), c };
-    if c * span * span / 4.0 > noise && c * longest > 0.25 * (parabola.b + c * longest) {
+    if c * span * span / 4.0 > 4.0 * noise && c * longest > 0.25 * (parabola.b + c * longest) {
         (Class::Quadratic, Some(parabola))
     } else {
         (if slope * span > noise { Class::Linear } else { Class::Flat }, Some(line))
