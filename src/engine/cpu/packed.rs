@@ -2,7 +2,7 @@
 //!
 //! A cell is `LANES` rows by `DEPTH` columns, with the rows' 32-bit words side by side, so that
 //! one vector holds the same word of each row. Its codes come first, then its scales and biases.
-//! A band of `BAND` rows is one task of a product, and lies in the order in which it is read.
+//! A band of `BAND` rows lies in the order in which a product reads it.
 
 use anyhow::Result;
 use fearless_simd::Level;
@@ -15,6 +15,9 @@ use crate::checkpoint::encoding::{Encoding, MXFP4_GROUP};
 use crate::checkpoint::stored::{Extent, StoredMatrix};
 
 const BAND: usize = 256;
+const TASKS_EACH: usize = 3;
+/// Keeps a task's outputs, which it adds to once for each `DEPTH` columns, in the last-level cache.
+const WIDEST_TASK: usize = 1024;
 
 pub struct Packed {
     pub rows: usize,
@@ -85,46 +88,61 @@ impl Packed {
     /// out = x · matrixᵀ, on all cores.
     pub fn apply(&self, level: Level, expert: usize, x: &[f32], out: &mut [f32]) {
         let x = View::new(x, self.cols);
-        let tiles = Grid::new(out, self.rows).tiles(gemm::balanced_height(x.rows), BAND);
+        let height = gemm::balanced_height(x.rows);
+        let tiles =
+            Grid::new(out, self.rows).tiles(height, self.task_width(x.rows.div_ceil(height)));
         tiles.into_par_iter().with_max_len(1).for_each(|mut tile| {
-            let (x, band) =
-                (x.rows(tile.first_row, tile.grid.rows), self.band(expert, tile.first_col));
-            gemm::multiply(level, x, &band, &mut tile.grid, Write::Replace);
+            let weights = Transposed { packed: self, expert, first_row: tile.first_col };
+            let x = x.rows(tile.first_row, tile.grid.rows);
+            gemm::multiply(level, x, &weights, &mut tile.grid, Write::Replace);
         });
     }
 
+    /// The rows of the matrix in one task. Each task copies its part of `x`, so they are as wide
+    /// as leaves each thread several of equal size.
+    fn task_width(&self, parts_of_x: usize) -> usize {
+        let wanted = (TASKS_EACH * rayon::current_num_threads()).div_ceil(parts_of_x.max(1));
+        let parts = wanted.max(self.rows.div_ceil(WIDEST_TASK));
+        self.rows.div_ceil(parts).next_multiple_of(LANES).max(BAND)
+    }
+
     pub fn read_row(&self, level: Level, row: usize, out: &mut [f32]) {
-        let (band, mut panel) = (self.band(0, row - row % BAND), Panel::new());
+        let (weights, mut panel) =
+            (Transposed { packed: self, expert: 0, first_row: 0 }, Panel::new());
         for (index, out) in out.chunks_mut(DEPTH).enumerate() {
-            band.fill(level, index * DEPTH, row % BAND, &mut panel);
+            weights.fill(level, index * DEPTH, row, &mut panel);
             out.iter_mut().zip(&panel.0).for_each(|(out, lanes)| *out = lanes[row % LANES]);
         }
     }
 
-    fn band(&self, expert: usize, first_row: usize) -> Band<'_> {
-        let first_panel = expert * self.rows.div_ceil(LANES) + first_row / LANES;
-        Band {
-            layout: self.layout,
-            panels: BAND.min(self.rows - first_row).div_ceil(LANES),
-            words: &self.words[first_panel * self.layout.words(self.cols)..],
-        }
+    /// The cell that holds `row` from `first_col`, and how many of its words are codes.
+    fn cell(&self, expert: usize, row: usize, first_col: usize) -> (&[Words], usize) {
+        let band = row - row % BAND;
+        let first_panel = expert * self.rows.div_ceil(LANES) + band / LANES;
+        let panels = BAND.min(self.rows - band).div_ceil(LANES);
+        let (cell, code_words) = self.layout.cell(panels, row % BAND / LANES, first_col);
+        (&self.words[first_panel * self.layout.words(self.cols)..][cell], code_words)
     }
 }
 
-/// A band, transposed: the right operand of a product.
-struct Band<'a> {
-    layout: Layout,
-    panels: usize,
-    words: &'a [Words],
+/// One matrix from `first_row` on, as the right operand of a product.
+struct Transposed<'a> {
+    packed: &'a Packed,
+    expert: usize,
+    first_row: usize,
 }
 
-impl Panels for Band<'_> {
+impl Panels for Transposed<'_> {
     fn fill(&self, level: Level, first_row: usize, first_col: usize, panel: &mut Panel) {
-        let (cell, code_words) = self.layout.cell(self.panels, first_col / LANES, first_row);
-        let (codes, scales) = self.words[cell.clone()].split_at(code_words);
-        unpack::cell(level, self.layout.encoding, codes, scales, panel);
+        let (packed, expert, row) = (self.packed, self.expert, self.first_row + first_col);
+        let (cell, code_words) = packed.cell(expert, row, first_row);
+        let (codes, scales) = cell.split_at(code_words);
+        unpack::cell(level, packed.layout.encoding, codes, scales, panel);
         // The next cell then arrives while this one is multiplied.
-        super::simd::prefetch(self.words.get(cell.end..cell.end + cell.len()).unwrap_or_default());
+        if row + LANES < packed.rows {
+            let (next, _) = packed.cell(expert, row + LANES, first_row);
+            next.iter().for_each(|line| super::simd::prefetch(line));
+        }
     }
 }
 

@@ -6,7 +6,7 @@ use fearless_simd::Level;
 const VARIABLE: &str = "SSD_BENCH_SIMD";
 
 /// The levels that this processor can run, best first.
-fn available() -> Vec<(&'static str, Level)> {
+pub fn available() -> Vec<(&'static str, Level)> {
     let best = Level::new();
     #[cfg(target_arch = "x86_64")]
     let native = [
@@ -38,6 +38,7 @@ pub fn name(level: Level) -> &'static str {
 }
 
 /// Whether there are 32 registers of 16 lanes.
+#[inline(always)]
 pub fn is_wide(_level: Level) -> bool {
     #[cfg(target_arch = "x86_64")]
     return _level.as_avx512().is_some();
@@ -45,12 +46,13 @@ pub fn is_wide(_level: Level) -> bool {
     false
 }
 
-/// Asks for these cache lines ahead of their use, where stable Rust can.
-pub fn prefetch(_lines: &[[u32; 16]]) {
+/// Asks for a cache line ahead of its use, where stable Rust can. Any address will do.
+#[inline(always)]
+pub fn prefetch<T>(_address: *const T) {
     #[cfg(target_arch = "x86_64")]
-    for line in _lines {
+    {
         use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
-        // SAFETY: every x86-64 processor has the instruction, and it changes no memory.
-        unsafe { _mm_prefetch::<_MM_HINT_T1>(line.as_ptr().cast()) };
+        // SAFETY: every x86-64 processor has the instruction, and it never faults.
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(_address.cast()) };
     }
 }
