@@ -68,6 +68,12 @@ impl<'a> Cell<'a> {
         cell_name(self.arm, self.tokens, self.prompt)
     }
 
+    /// The cell's status, with its reason, as a sentence.
+    pub fn explained(&self) -> String {
+        let reason = self.reason.as_deref().unwrap_or_default();
+        format!("{} is {}: {reason}", self.name(), self.status.name())
+    }
+
     /// Where the cell stands on an axis of tokens.
     pub fn length(&self) -> f64 {
         self.counted_tokens.filter(|&count| count > 0).unwrap_or(self.tokens) as f64

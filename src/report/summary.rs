@@ -137,12 +137,7 @@ fn failure(cell: &Cell, all: &[Cell]) -> Option<String> {
     if matches!(cell.status, Status::Failed | Status::Unattributed | Status::TimedOut)
         || cell.status == Status::Rejected && never_answered()
     {
-        return Some(format!(
-            "{} is {}: {}",
-            cell.name(),
-            cell.status.name(),
-            cell.reason.as_deref().unwrap_or_default()
-        ));
+        return Some(cell.explained());
     }
     let output = cell.output.as_ref().filter(|output| output.result == Likeness::Differs)?;
     let against = output.against.as_deref().unwrap_or("itself");

@@ -192,15 +192,5 @@ pub fn details(manifest: &Manifest, summary: &Summary) -> Table {
 }
 
 pub fn not_measured(summary: &Summary) -> Vec<String> {
-    let cells = summary.all_cells().filter(|cell| cell.status != Status::Ok);
-    cells
-        .map(|cell| {
-            format!(
-                "{} is {}: {}",
-                cell.name(),
-                cell.status.name(),
-                cell.reason.as_deref().unwrap_or_default()
-            )
-        })
-        .collect()
+    summary.all_cells().filter(|cell| cell.status != Status::Ok).map(Cell::explained).collect()
 }
