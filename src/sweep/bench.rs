@@ -17,7 +17,6 @@ use crate::launch::keeper::Spec;
 use crate::launch::{Launch, server};
 use crate::prompt::Prompt;
 use crate::worker::Builtin;
-use crate::worker::protocol::Line;
 
 pub struct Bench {
     pub executable: PathBuf,
@@ -130,17 +129,7 @@ impl Bench {
                 lines.push((Stream::Cut, format!("{} lines are left out", line.number - next)));
             }
             next = line.number + 1;
-            let text = match Line::parse(&line.text) {
-                None | Some(Err(_)) => self.scrubber.text(&line.text),
-                Some(Ok(Line::Marker { text })) => {
-                    reprint(Line::Marker { text: self.scrubber.text(&text) }, &line.text, &text)
-                }
-                // A secret of digits alone could match inside a number, and spoil the JSON.
-                Some(Ok(_)) => Some(self.scrubber.secrets_and_paths(&line.text))
-                    .filter(|text| matches!(Line::parse(text), Some(Ok(_))))
-                    .unwrap_or_else(|| line.text.clone()),
-            };
-            lines.push((line.stream, text));
+            lines.push((line.stream, self.scrubber.line(&line.text)));
         }
         for rule in rules {
             let published = self.scrubber.text(rule.as_str());
@@ -162,14 +151,6 @@ impl Bench {
             *text = self.scrubber.text(text);
         }
         Log { lines, slot, run }
-    }
-}
-
-/// The scrubbed `marker`, spelled as it was `printed` if its text is still `original`.
-fn reprint(marker: Line, printed: &str, original: &str) -> String {
-    match &marker {
-        Line::Marker { text } if text == original => printed.into(),
-        _ => serde_json::to_string(&marker).unwrap_or_default(),
     }
 }
 

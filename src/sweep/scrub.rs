@@ -4,8 +4,10 @@ use std::env;
 
 use anyhow::Result;
 use regex::Regex;
+use serde_json::Value;
 
 use crate::archive::plan::{ArmPlan, Runner};
+use crate::worker::protocol::Line;
 
 const REDACTED: &str = "<redacted>";
 /// Shorter values, such as `true`, would blank ordinary words all over a log.
@@ -116,8 +118,32 @@ impl Scrubber {
         apply(&self.replacements, text)
     }
 
-    /// For a line whose own words must survive a user who is called `load` or `mlx`.
-    pub fn secrets_and_paths(&self, text: &str) -> String {
+    /// A line of a sample's output. One of the protocol's is scrubbed string by string, since a
+    /// secret may be escaped in it, and one of digits alone may match inside a measurement.
+    pub fn line(&self, line: &str) -> String {
+        let printed = Line::parse(line)
+            .and_then(Result::ok)
+            .and_then(|_| serde_json::from_str::<Value>(line).ok());
+        let Some(printed) = printed else { return self.text(line) };
+        let scrubbed = self.field("", &printed);
+        if scrubbed == printed { line.into() } else { scrubbed.to_string() }
+    }
+
+    fn field(&self, name: &str, value: &Value) -> Value {
+        match value {
+            Value::String(text) if ["text", "reason"].contains(&name) => self.text(text).into(),
+            Value::String(text) => self.secrets_and_paths(text).into(),
+            Value::Array(items) => items.iter().map(|item| self.field(name, item)).collect(),
+            Value::Object(fields) => fields
+                .iter()
+                .map(|(name, value)| (self.secrets_and_paths(name), self.field(name, value)))
+                .collect(),
+            _ => value.clone(),
+        }
+    }
+
+    /// For text whose own words must survive a user who is called `load` or `mlx`.
+    fn secrets_and_paths(&self, text: &str) -> String {
         apply(&self.replacements[..self.certain], text)
     }
 

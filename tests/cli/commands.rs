@@ -131,6 +131,26 @@ fn no_secret_or_home_path_reaches_the_archive() {
 }
 
 #[test]
+fn json_lines_lose_their_secrets_and_keep_their_numbers() {
+    let (digits, quoted) = ("204800", "say \"friend\"");
+    let engine = json!({"name": format!("pin {digits}"), "version": quoted, "device": "cpu"});
+    let lines = [
+        json!({"ssd_bench": "marker", "text": "plain", "extra": [quoted]}),
+        json!({"ssd_bench": "result", "weights_bytes": 12048000, "engine": engine}),
+    ];
+    let desk = Desk::with_plan("[[arm]]\nname = 'a'\ncommand = ['cat', 'lines']");
+    desk.write("lines", &format!("{}\n{}\n", lines[0], lines[1]));
+    let mut command = desk.command("sweep plan.toml --tokens 4 --reps 1 --out out");
+    Ran::of(command.envs([("PIN_KEY", digits), ("DOOR_PASSWORD", quoted)])).exits(0);
+    assert_eq!(desk.samples()[0]["weights_bytes"], 12048000);
+    assert_has(&desk.read("out/logs/1-a-4-rep1.log"), &["pin <redacted>", "plain"]);
+    for name in desk.files("out") {
+        let text = desk.read(&format!("out/{name}"));
+        assert!(!text.contains("friend") && !text.contains("pin 2"), "a secret is in {name}");
+    }
+}
+
+#[test]
 fn paths_start_at_the_plan_and_scripts_are_hashed() {
     let desk = Desk::new();
     std::fs::create_dir(desk.path("my plans")).unwrap();
