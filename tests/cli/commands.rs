@@ -139,7 +139,7 @@ fn json_lines_lose_their_secrets_and_keep_their_numbers() {
         json!({"ssd_bench": "result", "weights_bytes": 12048000, "engine": engine}),
     ];
     let desk = Desk::with_plan("[[arm]]\nname = 'a'\ncommand = ['cat', 'lines']");
-    desk.write("lines", &format!("{}\n{}\n", lines[0], lines[1]));
+    desk.write("lines", format!("{}\n{}\n", lines[0], lines[1]));
     let mut command = desk.command("sweep plan.toml --tokens 4 --reps 1 --out out");
     Ran::of(command.envs([("PIN_KEY", digits), ("DOOR_PASSWORD", quoted)])).exits(0);
     assert_eq!(desk.samples()[0]["weights_bytes"], 12048000);
