@@ -2,7 +2,8 @@
 //!
 //! A cell is `LANES` rows by `DEPTH` columns, with the rows' 32-bit words side by side, so that
 //! one vector holds the same word of each row. Its codes come first, then its scales and biases.
-//! A band of `BAND` rows lies in the order in which a product reads it.
+//! Within a band of `BAND` rows, the cells of the same columns lie together, since a product reads
+//! them one after another.
 
 use anyhow::Result;
 use fearless_simd::Level;
@@ -98,8 +99,8 @@ impl Packed {
         });
     }
 
-    /// The rows of the matrix in one task. Each task copies its part of `x`, so they are as wide
-    /// as leaves each thread several of equal size.
+    /// How many rows of the matrix one task takes. Every task copies its part of `x`, so wide tasks
+    /// cost less, but each thread needs several for all to finish together.
     fn task_width(&self, parts_of_x: usize) -> usize {
         let wanted = (TASKS_EACH * rayon::current_num_threads()).div_ceil(parts_of_x.max(1));
         let parts = wanted.max(self.rows.div_ceil(WIDEST_TASK));
