@@ -41,10 +41,10 @@ python_packages() {
   fi
 }
 
-# debian_package NAME: installs the program NAME if this is root on Debian, or says it is missing.
-debian_package() {
+# debian_program PROGRAM PACKAGE...: installs PROGRAM if this is root on Debian, or says it is missing.
+debian_program() {
   if ! command -v "$1" >/dev/null && [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null; then
-    apt-get update -qq && apt-get install -qq --yes "$1" >&2
+    apt-get update -qq && apt-get install -qq --yes "${@:2}" >&2
   fi
-  need "$1" "install it with your system's package manager"
+  need "$1" "install it with your system's package manager (on Debian: ${*:2})"
 }

@@ -110,11 +110,7 @@ fn gated_missing_and_unreachable_are_told_apart() {
     hub.run("estimate --model org/gated", &[("HF_TOKEN", "sesame")]).exits(0);
     hub.run("estimate --model org/absent", &[]).exits(2).says(&["not found on the hub"]);
     hub.run("estimate --model org/tiny@v9", &[]).exits(2).says(&["revision was not found"]);
-    let closed = format!(
-        "http://{}",
-        std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap()
-    );
-    hub.run("estimate --model org/tiny", &[("HF_ENDPOINT", &closed)])
+    hub.run("estimate --model org/tiny", &[("HF_ENDPOINT", &closed_endpoint())])
         .exits(2)
         .says(&["unreachable"]);
 }

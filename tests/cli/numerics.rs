@@ -75,6 +75,8 @@ fn every_simd_path_here_agrees_with_the_portable_one() {
         "granite-moe-bf16",
     ] {
         let desk = Desk::with_model(name);
+        // Seeded ids need no tokenizer process, which could not start under an emulator.
+        std::fs::remove_file(desk.path("model/tokenizer.json")).unwrap();
         let on = |path: &str| {
             Ran::of(desk.command(&format!("{ON_CPU} --model model")).env("SSD_BENCH_SIMD", path))
         };

@@ -10,9 +10,8 @@ fn server(name: &str, steps: &[&str]) -> String {
 
 fn sweep(arms: &str, code: i32) -> (Desk, Value) {
     let desk = Desk::with_plan(&format!("tokens = [64]\nreps = 1\n{arms}"));
-    // Nothing listens there, so a request that obeyed these would fail.
-    let proxies =
-        ["http_proxy", "HTTP_PROXY", "ALL_PROXY"].map(|name| (name, "http://127.0.0.1:1"));
+    // A request that obeyed these would fail.
+    let proxies = ["http_proxy", "HTTP_PROXY", "ALL_PROXY"].map(|name| (name, closed_endpoint()));
     Ran::of(desk.command("sweep plan.toml --out out").envs(proxies).env_remove("NO_PROXY"))
         .exits(code);
     desk.assert_nothing_lives();

@@ -133,7 +133,10 @@ impl Desk {
     }
 
     pub fn command(&self, line: &str) -> Command {
-        let mut command = self.program(BINARY);
+        // scripts/check-neon names an emulator, since the kernel cannot start an Arm binary.
+        let emulator = std::env::var("SSD_BENCH_TEST_EMULATOR").ok();
+        let mut command = self.program(emulator.as_deref().unwrap_or(BINARY));
+        command.args(emulator.map(|_| BINARY));
         command.args(shlex::split(line).unwrap());
         command
     }
@@ -229,6 +232,11 @@ pub fn assert_close(found: &Value, expected: &Value, tolerance: f64, what: &str)
         list(found).iter().zip(list(expected)).map(|(a, b)| (number(a) - number(b)).abs());
     let largest = differences.fold(0.0, f64::max);
     assert!(largest <= tolerance, "{what}: off by {largest}");
+}
+
+/// The URL of a loopback port that was opened here and closed again.
+pub fn closed_endpoint() -> String {
+    format!("http://{}", std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap())
 }
 
 pub fn signal(which: &str, pid: &str) -> bool {
