@@ -106,6 +106,13 @@ pub fn signed_size(bytes: f64) -> String {
     format!("{} {}", size_like(bytes, bytes), unit_for(bytes).1)
 }
 
+/// With more than `decimals` where it would otherwise round up to 100%.
+pub fn percent(share: f64, decimals: usize) -> String {
+    let with = |decimals: usize| format!("{:.decimals$}%", 100.0 * share);
+    let mut longer = (decimals..=6).map(with);
+    longer.find(|text| share >= 1.0 || !text.starts_with("100")).unwrap_or_else(|| with(decimals))
+}
+
 /// `8019` as `8,019`.
 pub fn count(number: usize) -> String {
     let mut digits = number.to_string();

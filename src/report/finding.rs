@@ -3,7 +3,7 @@
 use super::cells::{Cell, Markers};
 use super::outputs::Likeness;
 use crate::archive::manifest::Manifest;
-use crate::units::{count, size};
+use crate::units::{count, percent, size};
 
 pub fn of(manifest: &Manifest, cells: &[Cell]) -> String {
     let synthetic = manifest.model.as_ref().is_some_and(|model| model.synthetic);
@@ -41,13 +41,12 @@ fn memory(cells: &[Cell], arms: usize) -> Option<String> {
     };
     for (cell, to) in named {
         let change = to.median as f64 - from.median as f64;
-        let share = (change / from.median as f64 * 100.0).abs();
         let (verb, how) = match change {
             _ if change.abs() <= from.noise().max(to.noise()) => {
                 ("went", "within the noise".into())
             }
-            ..0.0 => ("fell", format!("{share:.0}% less")),
-            _ => ("rose", format!("{share:.0}% more")),
+            ..0.0 => ("fell", format!("{} less", share_of(change, from.median))),
+            _ => ("rose", format!("{} more", share_of(change, from.median))),
         };
         let lead = match last_verb {
             "" => format!("{verb} from {} ({}) ", size(from.median), first.arm),
@@ -58,6 +57,12 @@ fn memory(cells: &[Cell], arms: usize) -> Option<String> {
         last_verb = verb;
     }
     Some(format!("{opening} {}{among}", moves.join(" and ")))
+}
+
+/// In whole percent, or down to its first digit, so that a real change never reads as 0%.
+fn share_of(change: f64, bytes: u64) -> String {
+    let share = change.abs() / bytes as f64;
+    percent(share, (-(100.0 * share).log10()).ceil() as usize)
 }
 
 fn outputs(cells: &[Cell]) -> String {

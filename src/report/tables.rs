@@ -7,7 +7,7 @@ use super::stats::{Class, Spread};
 use super::summary::{Figure, Summary};
 use crate::archive::manifest::Manifest;
 use crate::archive::sample::Status;
-use crate::units::{count, signed_size, size, size_like};
+use crate::units::{count, percent, signed_size, size, size_like};
 
 fn with_range(spread: Spread<u64>) -> String {
     let end = |bytes: u64| size_like(bytes as f64, spread.median as f64);
@@ -72,7 +72,7 @@ pub fn memory(summary: &Summary) -> Table {
             peak(cell),
             or_absent(cell.allocator_peak_bytes, |peak| size(peak.median)),
             above(cell),
-            or_absent(cell.reduction, |share| format!("{:.1}%", 100.0 * share)),
+            or_absent(cell.reduction, |share| percent(share, 1)),
             output(cell),
             markers(cell),
         ]

@@ -48,6 +48,25 @@ fn hostile_names_stay_text_and_stay_inside() {
 }
 
 #[test]
+fn a_saving_is_never_rounded_to_all_or_nothing() {
+    let desk = frozen();
+    for (before, after, phrases) in [
+        (4096u64, 17, ["99.6% less", " 99.6% "]),
+        (65536, 17, ["99.97% less", " 99.97% "]),
+        (16384, 16392, ["0.05% more", "rose"]),
+        (100, 200, ["100% more", " -100.0% "]),
+    ] {
+        desk.edit_samples(|all| {
+            for sample in all {
+                let mib = if sample["arm"] == "quadratic" { before } else { after };
+                sample["process_peak_bytes"] = (mib << 20).into();
+            }
+        });
+        desk.run("report out").exits(0).says(&phrases);
+    }
+}
+
+#[test]
 fn swapping_a_busy_host_and_a_mac_without_metal_are_said() {
     let desk = frozen();
     desk.edit_samples(|all| {
