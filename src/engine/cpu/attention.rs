@@ -1,12 +1,13 @@
 //! Causal grouped-query attention in tiles, with a running softmax.
 
 use anyhow::{Result, ensure};
-use fearless_simd::{Level, dispatch};
+use fearless_simd::dispatch;
 use rayon::prelude::*;
 
 use super::gemm::{self, Write};
 use super::grid::{Grid, Tile, View};
 use super::rowwise::{exp, reduce};
+use super::simd::Level;
 use super::{Tensor, zeroed};
 use crate::checkpoint::architecture::AttentionShape;
 
@@ -72,7 +73,7 @@ impl Keys {
                 let (visible, masked) =
                     scores.split_at_mut((position + row + 1).saturating_sub(first).min(count));
                 masked.fill(0.0);
-                dispatch!(level, _ => running.take(visible, scale, out.row(row)));
+                dispatch!(level.vectors, _ => running.take(visible, scale, out.row(row)));
             }
             let values = head(&self.values).rows(first, count);
             let write = if first == 0 { Write::Replace } else { Write::Add };

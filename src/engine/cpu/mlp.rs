@@ -1,10 +1,10 @@
 //! MLPs, dense and routed.
 
 use anyhow::Result;
-use fearless_simd::Level;
 use rayon::prelude::*;
 
 use super::packed::Packed;
+use super::simd::Level;
 use super::{Tensor, rowwise, zeroed};
 use crate::checkpoint::architecture::Mlp;
 use crate::engine::Route;

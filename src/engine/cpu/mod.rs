@@ -16,7 +16,6 @@ mod unpack;
 use std::ops::Range;
 
 use anyhow::{Result, anyhow};
-use fearless_simd::Level;
 use rayon::prelude::*;
 
 use super::{AllocatorReading, Engine, EngineFacts, Route, ScanInput};
@@ -27,6 +26,7 @@ use crate::probe::allocator;
 use crate::units;
 pub use mlp::BATCH_ROWS as EXPERT_BATCH_ROWS;
 use packed::Packed;
+use simd::Level;
 
 #[derive(Clone, Copy)]
 pub struct Cpu {
@@ -72,7 +72,7 @@ impl Engine for Cpu {
         Ok(EngineFacts {
             name: "cpu".into(),
             version: env!("CARGO_PKG_VERSION").into(),
-            device: format!("{}, {} threads", simd::name(self.level), rayon::current_num_threads()),
+            device: format!("{}, {} threads", self.level.name, rayon::current_num_threads()),
             ..EngineFacts::default()
         })
     }

@@ -6,11 +6,11 @@
 //! them one after another.
 
 use anyhow::Result;
-use fearless_simd::Level;
 use rayon::prelude::*;
 
 use super::gemm::{self, DEPTH, LANES, Panel, Panels, Write};
 use super::grid::{Grid, View};
+use super::simd::Level;
 use super::unpack::{self, Words};
 use crate::checkpoint::encoding::{Encoding, MXFP4_GROUP};
 use crate::checkpoint::stored::{Extent, StoredMatrix};
@@ -104,7 +104,7 @@ impl Packed {
     fn task_width(&self, parts_of_x: usize) -> usize {
         let wanted = (TASKS_EACH * rayon::current_num_threads()).div_ceil(parts_of_x.max(1));
         let parts = wanted.max(self.rows.div_ceil(WIDEST_TASK));
-        self.rows.div_ceil(parts).next_multiple_of(LANES).max(BAND)
+        self.rows.div_ceil(parts).next_multiple_of(2 * LANES).max(BAND)
     }
 
     pub fn read_row(&self, level: Level, row: usize, out: &mut [f32]) {

@@ -1,11 +1,12 @@
 //! Elementwise kernels, written without branches so that each SIMD level vectorises them.
 
 use anyhow::Result;
-use fearless_simd::{Level, dispatch};
+use fearless_simd::dispatch;
 use rayon::prelude::*;
 
 use super::Tensor;
 use super::gemm::LANES;
+use super::simd::Level;
 
 /// eˣ to about one unit in the last place. Below e⁻⁶⁰ it is zero, which keeps products of decays
 /// clear of slow subnormal arithmetic. NaN stays NaN.
@@ -51,25 +52,25 @@ pub fn reduce(
 }
 
 pub fn add_scaled(level: Level, x: &mut [f32], y: &[f32], scale: f32) {
-    dispatch!(level, _ => for (x, y) in x.iter_mut().zip(y) {
+    dispatch!(level.vectors, _ => for (x, y) in x.iter_mut().zip(y) {
         *x += scale * y;
     });
 }
 
 pub fn times_silu(level: Level, x: &mut [f32], gate: &[f32]) {
-    dispatch!(level, _ => for (x, gate) in x.iter_mut().zip(gate) {
+    dispatch!(level.vectors, _ => for (x, gate) in x.iter_mut().zip(gate) {
         *x *= silu(*gate);
     });
 }
 
 pub fn relu_squared(level: Level, x: &mut [f32]) {
-    dispatch!(level, _ => for x in x {
+    dispatch!(level.vectors, _ => for x in x {
         *x = if *x < 0.0 { 0.0 } else { *x * *x };
     });
 }
 
 pub fn rms_norm(level: Level, x: &mut [f32], gain: &[f32], eps: f32) {
-    dispatch!(level, _ => {
+    dispatch!(level.vectors, _ => {
         let mean = reduce(x, 0.0, |x| x * x, |a, b| a + b) / x.len() as f32;
         // A sum that overflowed must not pass for a row of zeros.
         let scale = if mean.is_finite() { (mean + eps).sqrt().recip() } else { f32::NAN };
@@ -98,7 +99,7 @@ pub fn conv(
     let mut out = Tensor::zeros(x.rows(), channels)?;
     out.values.par_chunks_mut(channels).enumerate().for_each(|(row, out)| {
         out.copy_from_slice(&bias);
-        dispatch!(level, _ => {
+        dispatch!(level.vectors, _ => {
             for (tap, weights) in taps.iter().enumerate() {
                 for ((out, x), weight) in out.iter_mut().zip(input(row + tap)).zip(weights) {
                     *out += x * weight;

@@ -11,12 +11,13 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use fearless_simd::{Level, dispatch};
+use fearless_simd::dispatch;
 use rayon::prelude::*;
 
 use super::gemm::{self, Write};
 use super::grid::{Grid, View};
 use super::rowwise::{add_scaled, exp};
+use super::simd::Level;
 use super::{Cpu, Tensor, zeroed};
 use crate::checkpoint::architecture::ScanShape;
 use crate::engine::ScanInput;
@@ -69,7 +70,7 @@ impl Steps {
     /// Multiplies `out[s]` by exp(cum(t) - cum(s)) · dt(s).
     fn weigh(&self, level: Level, t: usize, out: &mut [f32]) {
         let (high_t, low_t) = (self.high[t], self.low[t]);
-        dispatch!(level, _ => {
+        dispatch!(level.vectors, _ => {
             for (((out, dt), high), low) in out.iter_mut().zip(&self.dt).zip(&self.high).zip(&self.low) {
                 *out *= exp((high_t - high) + (low_t - low)) * dt;
             }

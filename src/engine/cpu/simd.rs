@@ -1,49 +1,60 @@
 //! Choosing the instruction set at run time.
 
 use anyhow::{Context, Result};
-use fearless_simd::Level;
+use fearless_simd::Level as Vectors;
+
+#[cfg(target_arch = "x86_64")]
+use super::gemm::avx512::Avx512;
 
 const VARIABLE: &str = "SSD_BENCH_SIMD";
 
-/// The levels that this processor can run, best first.
-pub fn available() -> Vec<(&'static str, Level)> {
-    let best = Level::new();
+#[derive(Clone, Copy)]
+pub struct Level {
+    pub name: &'static str,
+    pub vectors: Vectors,
+    /// For the matrix product alone.
     #[cfg(target_arch = "x86_64")]
-    let native = [
-        ("avx512", best.as_avx512().map(Level::Avx512)),
-        ("avx2", best.as_avx2().map(Level::Avx2)),
-        ("sse4.2", best.as_sse4_2().map(Level::Sse4_2)),
-    ];
+    pub avx512: Option<Avx512>,
+}
+
+impl Level {
+    fn new(name: &'static str, vectors: Vectors) -> Self {
+        Self {
+            name,
+            vectors,
+            #[cfg(target_arch = "x86_64")]
+            avx512: None,
+        }
+    }
+}
+
+/// The levels that this processor can run, best first.
+pub fn available() -> Vec<Level> {
+    let best = Vectors::new();
+    #[cfg(target_arch = "x86_64")]
+    let native = {
+        let avx2 = best.as_avx2().map(|it| Level::new("avx2", Vectors::Avx2(it)));
+        let both = avx2.zip(Avx512::detect());
+        [
+            both.map(|(avx2, it)| Level { name: "avx512", avx512: Some(it), ..avx2 }),
+            avx2,
+            best.as_sse4_2().map(|it| Level::new("sse4.2", Vectors::Sse4_2(it))),
+        ]
+    };
     #[cfg(target_arch = "aarch64")]
-    let native = [("neon", best.as_neon().map(Level::Neon))];
+    let native = [best.as_neon().map(|it| Level::new("neon", Vectors::Neon(it)))];
     #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
-    let native = [("native", Some(best))];
-    let native = native.into_iter().filter_map(|(name, level)| Some((name, level?)));
-    native.chain([("portable", Level::fallback())]).collect()
+    let native = [Some(Level::new("native", best))];
+    native.into_iter().flatten().chain([Level::new("portable", Vectors::fallback())]).collect()
 }
 
 pub fn chosen() -> Result<Level> {
     let (levels, asked) = (available(), std::env::var(VARIABLE).unwrap_or_default());
-    let found =
-        levels.iter().find(|(name, _)| asked.is_empty() || name.eq_ignore_ascii_case(&asked));
-    found.map(|(_, level)| *level).with_context(|| {
-        let names: Vec<_> = levels.iter().map(|(name, _)| *name).collect();
+    let found = levels.iter().find(|it| asked.is_empty() || it.name.eq_ignore_ascii_case(&asked));
+    found.copied().with_context(|| {
+        let names: Vec<_> = levels.iter().map(|level| level.name).collect();
         format!("{VARIABLE} is `{asked}`, but this processor runs: {}", names.join(", "))
     })
-}
-
-pub fn name(level: Level) -> &'static str {
-    let same = |other: &Level| std::mem::discriminant(other) == std::mem::discriminant(&level);
-    available().into_iter().find(|(_, other)| same(other)).map_or("portable", |(name, _)| name)
-}
-
-/// Whether there are 32 registers of 16 lanes.
-#[inline(always)]
-pub fn is_wide(_level: Level) -> bool {
-    #[cfg(target_arch = "x86_64")]
-    return _level.as_avx512().is_some();
-    #[cfg(not(target_arch = "x86_64"))]
-    false
 }
 
 /// Asks for a cache line ahead of its use, where stable Rust can. Any address will do.

@@ -1,8 +1,9 @@
 //! From a cell of stored words to a panel of f32, sixteen rows at a time.
 
-use fearless_simd::{Level, dispatch, f32x16, i32x16, prelude::*, u32x16};
+use fearless_simd::{dispatch, f32x16, i32x16, prelude::*, u32x16};
 
 use super::gemm::{LANES, Panel};
+use super::simd::Level;
 use crate::checkpoint::encoding::{Dtype, Encoding};
 
 /// The same word of each of a cell's rows.
@@ -19,19 +20,19 @@ pub fn cell(
 ) {
     let out = &mut panel.0;
     match encoding {
-        Encoding::Dense(dtype) => dispatch!(level, simd => dense(simd, dtype, codes, out)),
+        Encoding::Dense(dtype) => dispatch!(level.vectors, simd => dense(simd, dtype, codes, out)),
         Encoding::Affine { bits, group, scales: dtype } => {
             let groups = Groups { words: scales, dtype, runs_each: group / RUN };
             match bits {
-                2 => dispatch!(level, simd => affine::<_, 2>(simd, codes, groups, out)),
-                3 => dispatch!(level, simd => affine::<_, 3>(simd, codes, groups, out)),
-                4 => dispatch!(level, simd => affine::<_, 4>(simd, codes, groups, out)),
-                5 => dispatch!(level, simd => affine::<_, 5>(simd, codes, groups, out)),
-                6 => dispatch!(level, simd => affine::<_, 6>(simd, codes, groups, out)),
-                _ => dispatch!(level, simd => affine::<_, 8>(simd, codes, groups, out)),
+                2 => dispatch!(level.vectors, simd => affine::<_, 2>(simd, codes, groups, out)),
+                3 => dispatch!(level.vectors, simd => affine::<_, 3>(simd, codes, groups, out)),
+                4 => dispatch!(level.vectors, simd => affine::<_, 4>(simd, codes, groups, out)),
+                5 => dispatch!(level.vectors, simd => affine::<_, 5>(simd, codes, groups, out)),
+                6 => dispatch!(level.vectors, simd => affine::<_, 6>(simd, codes, groups, out)),
+                _ => dispatch!(level.vectors, simd => affine::<_, 8>(simd, codes, groups, out)),
             }
         }
-        Encoding::Mxfp4 => dispatch!(level, simd => mxfp4(simd, codes, scales, out)),
+        Encoding::Mxfp4 => dispatch!(level.vectors, simd => mxfp4(simd, codes, scales, out)),
     }
 }
 
