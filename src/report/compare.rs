@@ -12,7 +12,7 @@ use super::{plots, tables};
 use crate::archive::Archive;
 use crate::archive::manifest::Manifest;
 use crate::archive::sample::Status;
-use crate::units::{count, signed_size, size};
+use crate::units::{count, percent, signed_size, size};
 
 #[derive(Serialize)]
 pub struct Comparison {
@@ -133,7 +133,8 @@ fn compare_cells(
                 size(to.median)
             ));
         }
-        format!("{} ({:+.1}%)", signed_size(rise), 100.0 * share)
+        let sign = if share < 0.0 { '-' } else { '+' };
+        format!("{} ({sign}{})", signed_size(rise), percent(share.abs(), 1))
     });
     let compared = |side: &Side| {
         side.archive
