@@ -97,14 +97,17 @@ fn affine<S: Simd, const BITS: usize>(
     let runs = codes.as_chunks::<BITS>().0.iter().zip(out.as_chunks_mut::<RUN>().0);
     for (run, (words, out)) in runs.enumerate() {
         let [scale, bias] = float_pair(simd, groups.dtype, groups.words, run / groups.runs_each);
-        // Written out, so that every shift is a constant.
-        macro_rules! unpack {
-            ($($index:literal)*) => {$(
-                let step = small_to_float(code::<S, BITS>(simd, words, $index));
-                step.mul_add(scale, bias).store_array(&mut out[$index]);
+        // The compiler unrolls a loop of 8, which makes every shift a constant, but not one of 32.
+        // Writing out all 32 takes minutes to compile.
+        macro_rules! eight_from {
+            ($($first:literal)*) => {$(
+                for index in $first..$first + 8 {
+                    let step = small_to_float(code::<S, BITS>(simd, words, index));
+                    step.mul_add(scale, bias).store_array(&mut out[index]);
+                }
             )*};
         }
-        unpack!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31);
+        eight_from!(0 8 16 24);
     }
 }
 
