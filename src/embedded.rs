@@ -30,7 +30,7 @@ fn write(folder: &Path, contents: &[File]) -> Result<PathBuf> {
     for (name, bytes, sha256) in contents {
         let path = folder.join(name);
         if !files::sha256_of_file(&path).is_ok_and(|hash| hash == *sha256) {
-            fs::create_dir_all(folder)?;
+            fs::create_dir_all(path.parent().unwrap_or(folder))?;
             // Other processes may be unpacking too, so each writes under a name of its own.
             let partial = tempfile::NamedTempFile::new_in(folder)?;
             fs::write(&partial, bytes)?;

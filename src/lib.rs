@@ -5,6 +5,7 @@
 
 mod analysis;
 mod archive;
+mod arms;
 mod audit;
 mod bisect;
 mod checkpoint;
@@ -13,18 +14,21 @@ mod console;
 mod doctor;
 mod embedded;
 mod engine;
-mod explain;
 mod files;
 mod git;
 mod interrupt;
+mod judge;
 mod launch;
+mod law;
 mod limits;
 #[doc(hidden)]
 pub mod microbench;
 mod model;
+mod predict;
 mod probe;
 mod prompt;
 mod report;
+mod spelling;
 mod sweep;
 mod units;
 mod verify;

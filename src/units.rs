@@ -55,6 +55,9 @@ pub fn parse_tokens(text: &str) -> Result<usize> {
     Ok(count as usize)
 }
 
+/// clap would take a `Vec` for a flag that repeats.
+pub type Lengths = std::vec::Vec<usize>;
+
 /// `1519,3019`, `1k,2k` or `512..4096:512`, sorted and without repeats.
 pub fn parse_lengths(text: &str) -> Result<Vec<usize>> {
     let mut lengths = Vec::new();

@@ -4,9 +4,9 @@ use serde::Serialize;
 
 use super::cells::Cell;
 use super::figures::{DEVICE_PEAK, PREFILL_SPEED, PROCESS_PEAK};
-use super::stats::Law;
 use crate::archive::key::{self, CONCURRENCY, GENERATE, Parameters};
 use crate::archive::sample::Status;
+use crate::law::Law;
 use crate::units::{self, signed_size};
 
 /// At the longest length where any of an arm's settings fits the budget.

@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, HashMap};
 
 use serde::Serialize;
 
-use super::Edition;
 use super::figures::{self, ABOVE, DECODED, Figure, PROCESS_PEAK};
 use super::outputs::Agreement;
 use super::retention::Retention;
@@ -99,7 +98,7 @@ impl Basis {
 }
 
 /// Every cell, case by case, with the arms in the plan's order.
-pub fn of(archive: &Archive, edition: Edition) -> Vec<Cell<'_>> {
+pub fn of(archive: &Archive) -> Vec<Cell<'_>> {
     let manifest = &archive.manifest;
     let mut samples: HashMap<&CellKey, Vec<&Sample>> = HashMap::new();
     for sample in &archive.samples {
@@ -115,7 +114,7 @@ pub fn of(archive: &Archive, edition: Edition) -> Vec<Cell<'_>> {
             let own = samples.get(&arm.cell(case)).cloned().unwrap_or_default();
             row.push(Cell::new(manifest, case_index, arm_index, own));
         }
-        rivals::compare_row(archive, &mut row, edition);
+        rivals::compare_row(archive, &mut row);
         all.append(&mut row);
     }
     all

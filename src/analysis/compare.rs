@@ -9,7 +9,7 @@ use super::outputs::{Likeness, compare_archived};
 use super::retention::RetentionClass;
 use super::setting::describe_host;
 use super::stats::Spread;
-use super::{Edition, Summary, Verdict, work};
+use super::{Summary, Verdict, work};
 use crate::archive::Archive;
 use crate::archive::manifest::Manifest;
 use crate::archive::plan::{ArmPlan, Class};
@@ -226,7 +226,7 @@ impl<'a> Comparison<'a> {
             return;
         }
         let class = |(side, index): (&Side, usize), cells| {
-            Growth::of(side.manifest(), index, figure, cells, Edition::Current).class
+            Growth::of(side.manifest(), index, figure, cells).class
         };
         let (old, new) = (class(arms[0], &before), class(arms[1], &after));
         let arm = arms[0].0.manifest().plan.arms[arms[0].1].label();

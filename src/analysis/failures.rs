@@ -1,26 +1,24 @@
 //! Why a sweep fails. It passes if there is no such reason.
 
+use super::Summary;
 use super::cells::Cell;
 use super::figures::{DEVICE_PEAK, PROCESS_PEAK};
 use super::growth::Growth;
 use super::outputs::Likeness;
-use super::{Edition, Summary, work};
 use crate::archive::Archive;
 use crate::archive::plan::{ArmPlan, Class};
 use crate::archive::sample::Status;
+use crate::judge::assess::cut_short;
 use crate::units::{count, listed, size};
 
-pub fn of(archive: &Archive, summary: &Summary, edition: Edition) -> Vec<String> {
+pub fn of(archive: &Archive, summary: &Summary) -> Vec<String> {
     let manifest = &archive.manifest;
     let mut failures = Vec::new();
     for cell in summary.all_cells() {
         failures.extend(of_status(cell, summary).or_else(|| of_output(cell)));
-        if edition == Edition::Current {
-            let cut = cell
-                .counted_tokens
-                .and_then(|counted| work::cut_short(cell.arm, cell.key.tokens, counted));
-            failures.extend(cut.map(|reason| format!("For {}, {reason}", cell.key)));
-        }
+        let cut =
+            cell.counted_tokens.and_then(|counted| cut_short(cell.arm, cell.key.tokens, counted));
+        failures.extend(cut.map(|reason| format!("For {}, {reason}", cell.key)));
     }
     for (index, arm) in manifest.plan.arms.iter().enumerate() {
         failures.extend(summary.cells_of(index).filter_map(of_assertions));
@@ -37,7 +35,7 @@ pub fn of(archive: &Archive, summary: &Summary, edition: Edition) -> Vec<String>
             archive.samples.len(),
             manifest.slots().count()
         ));
-    } else if measured_nothing && edition == Edition::Current && manifest.shard.is_none() {
+    } else if measured_nothing && manifest.shard.is_none() {
         failures.push("No cell was measured: use shorter prompts or a larger --budget.".into());
     }
     failures

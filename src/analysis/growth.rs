@@ -2,16 +2,15 @@
 
 use serde::Serialize;
 
-use super::Edition;
 use super::cells::Cell;
-use super::classify::Series;
 use super::figures::{self, ALLOCATOR_PEAK, Figure, LOADED, PROCESS_PEAK};
-use super::stats::{LEAST_NOISE, Law, Point};
 use crate::archive::builtin::Scores;
 use crate::archive::key::Parameters;
 use crate::archive::manifest::Manifest;
 use crate::archive::plan::{ArmPlan, Class};
 use crate::archive::sample::Status;
+use crate::law::classify::Series;
+use crate::law::{LEAST_NOISE, Law, Point};
 
 /// A ledger decides a class only if each measured point is this close to it, or within the noise.
 const CLOSE_ENOUGH: f64 = 0.15;
@@ -50,7 +49,7 @@ pub struct Prediction {
 }
 
 /// One for each arm and each figure that it has.
-pub fn all<'a>(manifest: &'a Manifest, cells: &[Cell], edition: Edition) -> Vec<Growth<'a>> {
+pub fn all<'a>(manifest: &'a Manifest, cells: &[Cell]) -> Vec<Growth<'a>> {
     let mut laws = Vec::new();
     for arm_index in 0..manifest.plan.arms.len() {
         let own: Vec<_> = cells.iter().filter(|cell| cell.arm_index == arm_index).collect();
@@ -58,7 +57,7 @@ pub fn all<'a>(manifest: &'a Manifest, cells: &[Cell], edition: Edition) -> Vec<
             if figure.key == PROCESS_PEAK.key
                 || own.iter().any(|cell| cell.figure(figure).is_some())
             {
-                laws.push(Growth::of(manifest, arm_index, figure, &own, edition));
+                laws.push(Growth::of(manifest, arm_index, figure, &own));
             }
         }
     }
@@ -66,13 +65,7 @@ pub fn all<'a>(manifest: &'a Manifest, cells: &[Cell], edition: Edition) -> Vec<
 }
 
 impl<'a> Growth<'a> {
-    pub fn of(
-        manifest: &'a Manifest,
-        arm_index: usize,
-        figure: &Figure,
-        cells: &[&Cell],
-        edition: Edition,
-    ) -> Self {
+    pub fn of(manifest: &'a Manifest, arm_index: usize, figure: &Figure, cells: &[&Cell]) -> Self {
         let arm = &manifest.plan.arms[arm_index];
         let measured: Vec<_> =
             cells.iter().filter_map(|cell| Some((*cell, cell.figure(figure)?))).collect();
@@ -87,10 +80,7 @@ impl<'a> Growth<'a> {
             it.growth_error.is_some_and(|error| error <= CLOSE_ENOUGH || miss(error) <= noise)
         };
         let followed = predicted.filter(is_followed);
-        let (class, law) = match edition {
-            Edition::Original => series.apparent(),
-            Edition::Current => series.settled(followed.map(|it| it.class)),
-        };
+        let (class, law) = series.settled(followed.map(|it| it.class));
 
         let ledgers = &manifest.arms[arm_index].ledgers;
         let beyond_kv_cache: Vec<_> = measured

@@ -2,20 +2,15 @@
 //!
 //! `Summary` is `summary.json`, a pure function of an archive.
 
-pub mod admission;
-pub mod assess;
-mod attribution;
 pub mod axes;
 pub mod buffers;
 pub mod cells;
-pub mod classify;
 pub mod compare;
 mod failures;
 pub mod figures;
 mod finding;
 pub mod growth;
 pub mod outputs;
-pub mod printed;
 pub mod reach;
 pub mod retention;
 mod rivals;
@@ -38,15 +33,6 @@ use reach::Reach;
 pub enum Verdict {
     Pass,
     Fail,
-}
-
-/// The rules to analyse by. An audit holds a summary to those of the release that wrote it.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Edition {
-    /// Up to 0.1.1: any bend was quadratic, cells were compared whatever work they did, and a sweep
-    /// that measured nothing passed.
-    Original,
-    Current,
 }
 
 #[derive(Serialize)]
@@ -84,15 +70,11 @@ impl Verdict {
 
 impl<'a> Summary<'a> {
     pub fn of(archive: &'a Archive) -> Self {
-        Self::by_rules_of(archive, Edition::Current)
-    }
-
-    pub fn by_rules_of(archive: &'a Archive, edition: Edition) -> Self {
         let manifest = &archive.manifest;
-        let all = cells::of(archive, edition);
+        let all = cells::of(archive);
         let (cells, prompts): (Vec<_>, _) =
             all.into_iter().partition(|cell| cell.key.prompt.is_none());
-        let growth = growth::all(manifest, &cells, edition);
+        let growth = growth::all(manifest, &cells);
         let mut summary = Self {
             format: manifest.format,
             tool_version: VERSION,
@@ -111,7 +93,7 @@ impl<'a> Summary<'a> {
             cells,
             prompts,
         };
-        summary.failures = failures::of(archive, &summary, edition);
+        summary.failures = failures::of(archive, &summary);
         summary.verdict = Verdict::of(summary.failures.is_empty());
         summary.warnings = warnings::of(manifest, &summary);
         summary.finding = finding::of(manifest, &summary);

@@ -2,8 +2,9 @@
 
 use serde::Serialize;
 
-use super::stats::{LEAST_NOISE, Law, Point, median};
+use super::stats::median;
 use crate::archive::sample::Sample;
+use crate::law::{LEAST_NOISE, Law, Point};
 
 /// With fewer readings, a third of their later half is no evidence of anything.
 const FEWEST_READINGS: usize = 6;

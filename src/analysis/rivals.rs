@@ -3,13 +3,13 @@
 use super::cells::Cell;
 use super::figures::PROCESS_PEAK;
 use super::outputs::{Agreement, Likeness, compare_archived};
-use super::{Edition, work};
+use super::work;
 use crate::archive::Archive;
 
 /// `row` has a cell for each of the plan's arms.
-pub fn compare_row(archive: &Archive, row: &mut [Cell], edition: Edition) {
+pub fn compare_row(archive: &Archive, row: &mut [Cell]) {
     for index in 0..row.len() {
-        row[index].output = agreement(archive, row, index, edition);
+        row[index].output = agreement(archive, row, index);
         let Some(baseline) = baseline(row, index) else { continue };
         row[index].baseline_index = Some(baseline);
         row[index].baseline = Some(row[baseline].key.arm_label());
@@ -17,15 +17,11 @@ pub fn compare_row(archive: &Archive, row: &mut [Cell], edition: Edition) {
         let Some((theirs, ours)) = peaks.filter(|(theirs, _)| theirs.median > 0.0) else {
             continue;
         };
-        match different_work(&row[index], &row[baseline], edition) {
+        match work::difference(&row[index], &row[baseline]) {
             Some(difference) => row[index].different_work = Some(difference),
             None => row[index].reduction = Some(1.0 - ours.median / theirs.median),
         }
     }
-}
-
-fn different_work(own: &Cell, other: &Cell, edition: Edition) -> Option<String> {
-    work::difference(own, other).filter(|_| edition == Edition::Current)
 }
 
 /// Of the cells that were given the same work: the first arm's, with the same parameters where it
@@ -46,7 +42,7 @@ fn baseline(row: &[Cell], index: usize) -> Option<usize> {
 }
 
 /// Holds a cell's repetitions against each other, then the cell against the first comparable one.
-fn agreement(archive: &Archive, row: &[Cell], index: usize, edition: Edition) -> Option<Agreement> {
+fn agreement(archive: &Archive, row: &[Cell], index: usize) -> Option<Agreement> {
     let (cell, own) = (&row[index], row[index].first()?);
     let not_compared = |why: &str| Some(Agreement::new(Likeness::NotCompared, Some(why.into())));
     if !cell.arm.compare_output {
@@ -75,7 +71,7 @@ fn agreement(archive: &Archive, row: &[Cell], index: usize, edition: Edition) ->
     let mut agreement = compare_archived((archive, theirs), (archive, own));
     // Outputs that part at a tie may go on to any length.
     let difference =
-        different_work(cell, reference, edition).filter(|_| agreement.result != Likeness::Tie);
+        work::difference(cell, reference).filter(|_| agreement.result != Likeness::Tie);
     if let Some(difference) = difference {
         agreement =
             Agreement::new(Likeness::Differs, Some(format!("it did other work: {difference}")));

@@ -11,9 +11,18 @@ use crate::archive::manifest::{Manifest, PromptSource};
 use crate::archive::sample::Sample;
 use crate::units::{MIB, count, listed, size, tokens};
 
+/// What was remarked of each arm as it was set up.
+pub fn of_arms(manifest: &Manifest) -> Vec<String> {
+    let arms = manifest.plan.arms.iter().zip(&manifest.arms);
+    arms.flat_map(|(arm, facts)| {
+        facts.remarks.iter().map(|remark| format!("For {}, {remark}.", arm.label()))
+    })
+    .collect()
+}
+
 /// What is known before any sample runs.
 pub fn of_plan(manifest: &Manifest) -> Vec<String> {
-    let (mut warnings, arms) = (Vec::new(), &manifest.plan.arms);
+    let (mut warnings, arms) = (of_arms(manifest), &manifest.plan.arms);
     let on_cpu = arms.iter().filter_map(|arm| arm.builtin()).any(|it| it.engine == EngineName::Cpu);
     if manifest.host.is_apple_silicon() && on_cpu {
         warnings.push(

@@ -1,26 +1,11 @@
-//! Whether a cell did the work that it was given, and two cells the same work.
+//! Whether two cells did the same work.
 
 use super::cells::Cell;
-use crate::archive::plan::ArmPlan;
+use crate::judge::assess::cut_short;
 use crate::units::{count, tokens};
 
 /// A start token and a chat template add no more than this to a prompt.
 const TEMPLATE_TOKENS: usize = 128;
-
-/// Why `counted` tokens are not the prompt of `sent`, if they are not.
-pub fn cut_short(arm: &ArmPlan, sent: usize, counted: usize) -> Option<String> {
-    // Text that is cut at a token may encode a little differently, and later requests open with
-    // words of their own.
-    let slack = 2 + sent / 200 + if arm.requests() > 1 { 12 } else { 0 };
-    (counted + slack < sent || counted == 0).then(|| {
-        format!(
-            "the prompt was cut short: it counted {} of {}. Raise the arm's context or, if it has \
-             another tokenizer, name its `model` in the plan",
-            count(counted),
-            tokens(sent)
-        )
-    })
-}
 
 /// Whether the plan gives both cells the same work.
 pub fn same_as_planned(first: &Cell, second: &Cell) -> bool {

@@ -118,6 +118,9 @@ pub struct ArmFacts {
     pub ledgers: Vec<LedgerPeak>,
     /// The longest prompt that dry runs fit in the budget and the model's context.
     pub longest_fitting_tokens: Option<usize>,
+    /// What a reader should know of this arm, such as a flag that it does not take.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub remarks: Vec<String>,
     /// For an arm that is a revision of the plan's repository.
     pub revision: Option<Revision>,
 }
@@ -221,7 +224,7 @@ impl Manifest {
     }
 }
 
-pub fn shell_line(words: &[String]) -> String {
+pub fn shell_line(words: &[impl AsRef<str>]) -> String {
     let quote = |word: &str| match word
         .chars()
         .all(|c| c.is_ascii_alphanumeric() || ",.:=/@_+-".contains(c))
@@ -229,7 +232,7 @@ pub fn shell_line(words: &[String]) -> String {
         true if !word.is_empty() => word.to_owned(),
         _ => shlex::Quoter::new().allow_nul(true).quote(word).unwrap_or_default().into_owned(),
     };
-    let words = words.iter().map(|word| {
+    let words = words.iter().map(AsRef::as_ref).map(|word| {
         word.strip_prefix("~/").map_or_else(|| quote(word), |rest| format!("~/{}", quote(rest)))
     });
     words.collect::<Vec<_>>().join(" ")

@@ -17,7 +17,8 @@ pub struct TracedCell {
     pub reason: Option<String>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Trace {
     pub engine: EngineFacts,
     /// Whether it ran on shapes alone.
@@ -28,6 +29,11 @@ pub struct Trace {
     pub vocabulary: Option<u64>,
     /// Above the weights: the sum of `buffers`.
     pub peak_bytes: u64,
+    /// What to add to the allocator's peak before it is held against a limit.
+    pub margin_bytes: u64,
+    /// The largest that was made at any time, the weights included. Metal has a limit for it.
+    pub largest_buffer_bytes: u64,
+    pub parameters: Option<u64>,
     /// Those alive at the peak, largest first.
     pub buffers: Vec<Buffer>,
     /// Everything that made a buffer at any time.
@@ -45,6 +51,19 @@ pub struct Origin {
     pub dtype: String,
     pub dimensions: usize,
     pub is_cache: bool,
+    #[serde(default)]
+    pub purpose: Purpose,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Purpose {
+    Weights,
+    KvCache,
+    RecurrentState,
+    #[default]
+    Activations,
+    ScanWorkspace,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -72,13 +91,53 @@ pub struct Buffer {
     pub layers: Option<(usize, usize)>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Timeline {
     /// The indices of the sources that are shown apart.
     pub sources: Vec<usize>,
     /// The bytes of each of those, and last of all others, at the highest moment of each equal
     /// stretch of the run's events.
     pub points: Vec<Vec<u64>>,
+}
+
+impl Origin {
+    /// Its name, with its line if it has one.
+    pub fn words(&self) -> String {
+        let file = self.site.as_ref().and_then(|site| site.rsplit('/').next());
+        file.map_or(self.name.clone(), |file| format!("{file} in {}", self.name))
+    }
+}
+
+impl Trace {
+    /// The engine's own peak.
+    pub fn allocator_bytes(&self) -> u64 {
+        self.peak_bytes.saturating_add(self.weights_bytes)
+    }
+
+    /// The figure on which it is judged whether this fits.
+    pub fn upper_bytes(&self) -> u64 {
+        self.allocator_bytes() + self.margin_bytes
+    }
+
+    /// Whether its buffers are in a GPU's own memory, and so no part of the process.
+    pub fn is_apart_from_the_host(&self) -> bool {
+        self.engine.device.contains("CUDA")
+    }
+
+    /// The peak of the memory that holds its buffers: the process's, or the GPU's.
+    pub fn predicted_bytes(&self) -> u64 {
+        self.allocator_bytes() + if self.is_apart_from_the_host() { 0 } else { self.runtime_bytes }
+    }
+
+    /// The part of the peak that serves this purpose.
+    pub fn bytes_for(&self, purpose: Purpose) -> u64 {
+        let serves = |buffer: &&Buffer| self.sources[buffer.source].origin.purpose == purpose;
+        self.buffers.iter().filter(serves).map(|buffer| buffer.bytes).sum()
+    }
+
+    pub fn source(&self, origin: &Origin) -> Option<&Source> {
+        self.sources.iter().find(|source| source.origin == *origin)
+    }
 }
 
 impl TracedCell {

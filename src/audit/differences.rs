@@ -3,29 +3,17 @@
 use serde::Serialize;
 use serde_json::Value;
 
-/// Sentences for people, which another version may word differently.
-const PROSE: [&str; 9] = [
-    "tool_version",
-    "setting",
-    "finding",
-    "failures",
-    "warnings",
-    "reason",
-    "detail",
-    "absent",
-    "different_work",
-];
-
+/// Each is the field's path, and then the two values.
 pub fn between(stored: &impl Serialize, derived: &impl Serialize) -> Vec<String> {
-    compare(stored, derived, &[])
+    apart_from(&[], stored, derived)
 }
 
-/// For what another version wrote.
-pub fn between_figures(stored: &impl Serialize, derived: &impl Serialize) -> Vec<String> {
-    compare(stored, derived, &PROSE)
-}
-
-fn compare(stored: &impl Serialize, derived: &impl Serialize, skipped: &[&str]) -> Vec<String> {
+/// The same, but for the fields of any of these names.
+pub fn apart_from(
+    skipped: &[&str],
+    stored: &impl Serialize,
+    derived: &impl Serialize,
+) -> Vec<String> {
     // Through text, so that a float is compared as it is stored.
     let as_stored = |text: serde_json::Result<String>| {
         text.and_then(|it| serde_json::from_str(&it)).unwrap_or_default()

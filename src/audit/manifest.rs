@@ -1,20 +1,18 @@
 //! The manifest against itself and against what its samples show.
 //!
-//! From format 2 on, each log names the hash of its manifest, so no change to that goes unseen.
-//! These checks also say what was changed, and are all that format 1 has.
+//! Each log names the hash of its manifest, so no change to that goes unseen. These checks also
+//! say what was changed.
 
+use super::earlier;
 use super::samples::Part;
-use crate::analysis::printed::Printed;
 use crate::archive::builtin::EngineName;
 use crate::archive::log::{Ending, Log};
 use crate::archive::manifest::{ArmFacts, Manifest};
 use crate::archive::plan::{ArmPlan, PlannedSlot};
 use crate::archive::sample::{Sample, Status};
 use crate::archive::{log_name, stored_name};
+use crate::judge::printed::Printed;
 use crate::units::size;
-
-/// The releases that wrote format 1.
-pub const ORIGINAL_VERSIONS: [&str; 2] = ["0.1.0", "0.1.1"];
 
 /// Collects each distinct finding once, however many samples show it.
 #[derive(Default)]
@@ -45,10 +43,10 @@ pub fn check(part: &Part) -> Vec<String> {
 
 fn within_itself(manifest: &Manifest, findings: &mut Findings) {
     let (plan, version) = (&manifest.plan, &manifest.tool_version);
-    findings
-        .require((manifest.format == 1) == ORIGINAL_VERSIONS.contains(&version.as_str()), || {
-            format!("ssd-bench {version} does not write format {}", manifest.format)
-        });
+    findings.require(
+        earlier::is_first_format(manifest) == earlier::wrote_first_format(version),
+        || format!("ssd-bench {version} does not write format {}", manifest.format),
+    );
     findings.require(plan.budget_bytes.is_none_or(|asked| asked == manifest.budget_bytes), || {
         "the budget in force is not the one that the plan asks for".into()
     });
@@ -98,7 +96,7 @@ fn against_a_run(part: &Part, planned: &PlannedSlot, sample: &Sample, findings: 
     let (manifest, Some(run)) = (part.manifest, &sample.run) else { return };
     let named = run.manifest_sha256.as_ref();
     findings.require(
-        named == part.manifest_sha256 || (manifest.format == 1 && named.is_none()),
+        named == part.manifest_sha256 || (earlier::is_first_format(manifest) && named.is_none()),
         || "it has changed since the samples ran, whose logs name another hash for it".into(),
     );
     // The manifest's time has no fraction, so it sorts before any time in its own second.

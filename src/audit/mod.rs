@@ -4,6 +4,7 @@
 
 mod command;
 mod differences;
+pub mod earlier;
 mod files;
 mod manifest;
 mod pages;

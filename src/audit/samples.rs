@@ -4,15 +4,15 @@ use std::collections::{HashMap, HashSet};
 
 use rayon::prelude::*;
 
-use super::differences;
-use crate::analysis::admission::{Decision, History};
-use crate::analysis::assess::Assessor;
+use super::{differences, earlier};
 use crate::archive::checksums::Sums;
 use crate::archive::key::Slot;
 use crate::archive::manifest::Manifest;
 use crate::archive::plan::PlannedSlot;
 use crate::archive::sample::{Sample, Status};
 use crate::archive::{Archive, LOGS, SAMPLES, VERSION, log_name, logits_name};
+use crate::judge::admission::{Decision, History};
+use crate::judge::assess::Assessor;
 use crate::units::{self, size};
 
 /// The samples that ran under one manifest: all of an archive's, or one shard's.
@@ -123,18 +123,23 @@ fn against_its_log(part: &Part, sample: &Sample, name: &str, assessor: &Assessor
     if derived.slot != sample.slot {
         return vec![format!("{name} is the log of {}", derived.slot)];
     }
-    let compare = if part.manifest.tool_version == VERSION {
-        differences::between
-    } else {
-        differences::between_figures
+    let mut found = match part.manifest.tool_version == VERSION {
+        true => differences::between(sample, &derived),
+        false => earlier::sample_differences(part.manifest, sample, derived.clone()),
     };
-    let mut found = compare(sample, &derived);
     // A list that is stored only when it has entries would not be missed.
     found.extend(
         (sample.measured.choices != derived.measured.choices)
             .then(|| "its log-probabilities are others".into()),
     );
     found.iter().map(|it| format!("{it} by its log, {name}")).collect()
+}
+
+pub fn groundless_refusal(manifest: &Manifest) -> String {
+    let budget = size(manifest.budget_bytes);
+    format!(
+        "it is recorded as not admitted, but nothing shows that it would pass the budget of {budget}"
+    )
 }
 
 /// Decides about every sample again, from those before it.
@@ -145,6 +150,14 @@ pub fn against_admission(part: &Part) -> Vec<String> {
     for (planned, sample) in part.placed() {
         let history = &mut histories[planned.arm];
         let mut report = |problem: String| findings.push(format!("{}: {problem}", sample.slot));
+        if manifest.tool_version != VERSION {
+            sample.probes.iter().for_each(|probe| history.add_probe(*probe));
+            earlier::admission_problem(history, manifest, &planned, sample)
+                .into_iter()
+                .for_each(report);
+            history.add(sample);
+            continue;
+        }
         for (done, probe) in sample.probes.iter().enumerate() {
             if !matches!(history.decide(manifest, &planned, &sample.probes[..done]), Decision::Probe(tokens) if tokens == probe.tokens)
             {
@@ -171,15 +184,10 @@ pub fn against_admission(part: &Part) -> Vec<String> {
             Decision::Refuse(reason) if !refused => {
                 report(format!("it was started, but admission refuses it: {reason}"))
             }
-            Decision::Refuse(reason)
-                if manifest.tool_version == VERSION && sample.reason != Some(reason.clone()) =>
-            {
+            Decision::Refuse(reason) if sample.reason != Some(reason.clone()) => {
                 report(format!("its reason is not that of admission, which is: {reason}"));
             }
-            Decision::Start | Decision::Probe(_) if refused => report(format!(
-                "it is recorded as not admitted, but nothing shows that it would pass the budget of {}",
-                size(manifest.budget_bytes)
-            )),
+            Decision::Start | Decision::Probe(_) if refused => report(groundless_refusal(manifest)),
             Decision::Probe(tokens) => {
                 report(format!("its probe at {} is missing", units::tokens(tokens)))
             }

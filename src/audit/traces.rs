@@ -65,9 +65,7 @@ fn problems(part: &Part, planned: &PlannedSlot, trace: &Trace) -> Vec<&'static s
             "its sources have another peak",
         ),
         (
-            ledger.is_none_or(|it| {
-                it.allocator_bytes == trace.peak_bytes.saturating_add(trace.weights_bytes)
-            }),
+            ledger.is_none_or(|it| !trace.dry || it.allocator_bytes == trace.allocator_bytes()),
             "it is not the dry run that the manifest records",
         ),
         (

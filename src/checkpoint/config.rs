@@ -178,7 +178,7 @@ impl Config {
 }
 
 pub const USE_A_PLAN: &str =
-    "Measure it in its own engine with a command or server arm (docs/plans.md)";
+    "Measure it in its own engine, with --arms transformers or --arms mlx-lm";
 
 pub fn ensure_divides(divisor: (&str, usize), whole: (&str, usize)) -> Result<()> {
     let ((divisor_name, divisor), (whole_name, whole)) = (divisor, whole);

@@ -12,7 +12,6 @@ use anyhow::{Context, Result, bail, ensure};
 use safetensors::tensor::Metadata;
 use serde::Deserialize;
 
-use super::config::USE_A_PLAN;
 use super::prefix;
 use super::spec::Layout;
 use crate::{files, limits};
@@ -147,7 +146,7 @@ pub fn with_extension(folder: &Path, extensions: &[&str]) -> Vec<PathBuf> {
 
 pub fn gguf_refusal(path: &Path) -> String {
     format!(
-        "{} is GGUF, which is not supported: use the model's safetensors. Or: {USE_A_PLAN}",
+        "{} is GGUF, which is not supported: use the model's safetensors. Or measure it in llama.cpp, with a command or server arm (docs/plans.md)",
         path.display()
     )
 }

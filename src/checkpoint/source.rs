@@ -8,12 +8,12 @@ use super::architecture::Architecture;
 use super::config::Config;
 use super::hub::Repository;
 use super::{Checkpoint, demo, encoding, presets, shards};
+use crate::console::note;
 
 pub const DEMO: &str = "demo";
-pub const CONTEXT_KEYS: [&str; 2] = ["max_position_embeddings", "n_positions"];
 
 /// How much of a hub model to download.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Need {
     Config,
     Tokenizer,
@@ -55,7 +55,10 @@ pub fn locate(model: &str, base: &Path, need: Need) -> Result<Located> {
         bail!("{model} is a file: give the folder that holds the model's config.json");
     }
     let Some(repository) = Repository::parse(model) else {
-        bail!("there is no folder {model}: a model is a folder, a hub id (org/name) or `{DEMO}`");
+        bail!(
+            "there is no folder {model}: a model is a folder, a hub id (org/name) or `{DEMO}`. A dry run also takes a config file, or a preset: {}",
+            presets::NAMES.join(", ")
+        );
     };
     let folder = repository.download(need)?;
     let commit = folder.file_name().map(|name| name.to_string_lossy().into_owned());
@@ -74,25 +77,26 @@ pub fn config(model: &str) -> Result<Config> {
     }
 }
 
-/// What `config` takes, cut to its first `layers` and quantized to `bits` if those are given.
-pub fn for_dry_run(model: &str, layers: Option<usize>, bits: Option<usize>) -> Result<Checkpoint> {
-    let config = config(model)?.reshaped(layers, bits)?;
+/// The checkpoint that `config` describes, quantized to `bits` if those are given. One that
+/// `is_cut` to fewer layers is not the one in its folder.
+pub fn for_dry_run(config: &Config, is_cut: bool, bits: Option<usize>) -> Result<Checkpoint> {
     let folder = config.path.parent().filter(|_| config.path.ends_with("config.json"));
     if let Some(folder) = folder.filter(|_| bits.is_none()) {
         encoding::refuse_foreign_quantization(folder)?;
         // Where the weights are at hand, their headers outrank the config.
         match Checkpoint::open(folder) {
-            Ok(checkpoint) if layers.is_none() => return Ok(checkpoint),
+            Ok(checkpoint) if !is_cut => return Ok(checkpoint),
             Err(error) if error.is::<encoding::ForeignFormat>() => return Err(error),
+            Err(error) if !super::weight_files(folder).is_empty() => {
+                Architecture::read(config)?;
+                note(&format!(
+                    "warning: the weights are sized from the config alone, since {error:#}"
+                ));
+            }
             _ => {}
         }
     }
-    Checkpoint::described(&config)
-}
-
-/// A size that the config in `folder` gives under the first of `keys`, whatever the model's family.
-pub fn stated_size(folder: &Path, keys: &[&str]) -> Option<usize> {
-    Config::read(&folder.join("config.json")).ok()?.stated_size(keys)
+    Checkpoint::described(&config.clone().reshaped(None, bits)?)
 }
 
 pub(super) fn check_runnable(config: &Path) -> Result<()> {

@@ -1,17 +1,22 @@
-//! The flags that `estimate` and `explain` share, and the longest prompts that both give.
+//! The flags that `estimate` and `explain` share, and the dry runs that both make.
 
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
 
-use super::{Lengths, parse_bits};
+use super::parse_bits;
+use crate::archive::key::CellKey;
+use crate::archive::plan::{DEFAULT_GENERATE, DEFAULT_TOKENS};
+use crate::archive::trace::TracedCell;
+use crate::arms::Shared;
+use crate::arms::subject::{Subject, Supposing};
 use crate::checkpoint::source::DEMO;
-use crate::engine::Device;
+use crate::predict::search::Limits;
+use crate::predict::{Device, Workload};
 use crate::report::document::Block;
-use crate::sweep::arms::ArmSettings;
-use crate::sweep::arms::builtin::Tuning;
-use crate::sweep::dry_runs::{DryArm, DryModel, Question};
-use crate::units::{self, count, size};
+use crate::sweep::arm::ArmSettings;
+use crate::sweep::settings::Settings;
+use crate::units::{self, Lengths, count, size};
 
 #[derive(clap::Args)]
 pub struct Flags {
@@ -34,13 +39,10 @@ pub struct Flags {
     #[arg(long, value_name = "N")]
     pub layers: Option<usize>,
     #[command(flatten)]
-    pub tuning: Tuning,
+    pub shared: Shared,
     /// MLX's device [default: this host's for mlx-lm. Built in: metal, but cpu in a Linux build with mlx]
     #[arg(long, value_enum, ignore_case = true)]
     pub device: Option<Device>,
-    /// The interpreter of the transformers and mlx-lm arms [default: python3]
-    #[arg(long, value_name = "PATH")]
-    pub python: Option<String>,
     /// Print one JSON object
     #[arg(long)]
     pub json: bool,
@@ -49,35 +51,68 @@ pub struct Flags {
 /// By arm.
 pub type Longest = BTreeMap<String, usize>;
 
+pub struct Predicted {
+    pub subject: Subject,
+    /// From short to long. Each has its trace.
+    pub cells: Vec<TracedCell>,
+    pub max_tokens: Longest,
+    pub warnings: Vec<String>,
+}
+
 impl Flags {
-    pub fn model(&self) -> Result<DryModel> {
-        let Self { bits, layers, tuning, device, .. } = *self;
-        DryModel::new(Question {
-            model: self.model.clone(),
-            bits,
-            layers,
-            tuning,
-            device,
-            python: self.python.clone(),
-        })
+    /// One arm after another, since each outside engine is a large process.
+    pub fn predict(&self) -> Result<Predicted> {
+        let flags = Settings { shared: self.shared.clone(), ..Settings::default() };
+        let settings = flags.over(Settings::default(), &self.arms)?;
+        let supposing = Supposing { bits: self.bits, layers: self.layers, device: self.device };
+        let subject = Subject::described(&self.model, supposing)?;
+        let mut predicted = Predicted {
+            subject,
+            cells: Vec::new(),
+            max_tokens: Longest::new(),
+            warnings: Vec::new(),
+        };
+        for arm in &settings.arms {
+            self.predict_arm(arm, &settings, &mut predicted)
+                .with_context(|| format!("the arm {}", arm.plan.name))?;
+        }
+        predicted.cells.sort_by_key(|it| it.cell.tokens);
+        Ok(predicted)
     }
 
-    /// Calls `ask` for one arm after another, since each outside engine is a large process.
-    pub fn each_arm(
+    fn predict_arm(
         &self,
-        model: &DryModel,
-        mut ask: impl FnMut(&ArmSettings, &DryArm) -> Result<()>,
-    ) -> Result<Longest> {
-        let mut longest = Longest::new();
-        for arm in ArmSettings::parse_all(&self.arms)? {
-            let (dry, name) = (model.arm(&arm)?, &arm.plan.name);
-            let asked = ask(&arm, &dry)
-                .and_then(|()| self.budget.map(|it| dry.longest_within(it)).transpose());
-            longest.extend(
-                asked.with_context(|| format!("the arm {name}"))?.map(|it| (name.clone(), it)),
+        arm: &ArmSettings,
+        settings: &Settings,
+        predicted: &mut Predicted,
+    ) -> Result<()> {
+        let Predicted { subject, cells, max_tokens, warnings } = predicted;
+        let (ready, name) = (arm.make_ready(settings, false)?, &arm.plan.name);
+        warnings.extend(ready.facts.remarks.iter().map(|remark| format!("For {name}, {remark}.")));
+        let mut dry_runs = ready.arm.dry_runs(subject, &ready.place)?;
+        let workload = |tokens| Workload { tokens, generate: DEFAULT_GENERATE };
+        for &tokens in self.tokens.as_deref().unwrap_or(&DEFAULT_TOKENS) {
+            cells.push(TracedCell {
+                cell: CellKey {
+                    arm: name.clone(),
+                    tokens,
+                    prompt: None,
+                    parameters: BTreeMap::new(),
+                },
+                spec: ready.arm.spec().map(ToString::to_string),
+                manifest_sha256: None,
+                trace: Some(dry_runs(workload(tokens))?),
+                reason: None,
+            });
+        }
+        if let Some(budget) = self.budget {
+            let limits = Limits::of(budget, ready.facts.engine.as_ref());
+            max_tokens.insert(
+                name.clone(),
+                limits.longest_prompt(&mut dry_runs, workload(1), subject.context())?,
             );
         }
-        Ok(longest)
+        Ok(())
     }
 }
 

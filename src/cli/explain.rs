@@ -3,20 +3,18 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 
-use super::dry::{self, Flags, Longest};
+use super::dry::{self, Flags, Longest, Predicted};
 use super::{command_to_repeat, print, print_json};
 use crate::analysis::buffers::Explanation;
-use crate::analysis::{Summary, Verdict};
-use crate::archive::key::CellKey;
-use crate::archive::plan::{ArmPlan, DEFAULT_TOKENS, Runner};
-use crate::archive::trace::TracedCell;
+use crate::analysis::{Summary, Verdict, warnings};
+use crate::archive::plan::{ArmPlan, Runner};
 use crate::archive::{Archive, MANIFEST};
 use crate::checkpoint::presets;
 use crate::console::note;
 use crate::report::document::{Block, Document};
 use crate::report::{buffers, html, terminal};
 use crate::sweep::Sweep;
-use crate::sweep::arms::ArmSettings;
+use crate::sweep::arm::ArmSettings;
 use crate::sweep::settings::Settings;
 use crate::{files, interrupt};
 
@@ -49,6 +47,7 @@ struct Answer<'a> {
     synthetic_weights: bool,
     /// Samples that did not run as they should.
     failures: Vec<String>,
+    warnings: Vec<String>,
     max_tokens: Longest,
     #[serde(skip)]
     context: Option<usize>,
@@ -62,29 +61,16 @@ pub fn run(args: Args) -> Result<Verdict> {
         );
     }
     if args.dry {
-        let (model, mut traced) = (args.flags.model()?, Vec::new());
-        let max_tokens = args.flags.each_arm(&model, |arm, dry| {
-            for &tokens in args.flags.tokens.as_deref().unwrap_or(&DEFAULT_TOKENS) {
-                let name = arm.plan.name.clone();
-                let cell =
-                    CellKey { arm: name, tokens, prompt: None, parameters: Default::default() };
-                let (spec, trace) =
-                    (arm.filled_spec().map(|it| it.to_string()), Some(dry.trace(tokens)?));
-                traced.push(TracedCell { cell, spec, manifest_sha256: None, trace, reason: None });
-            }
-            Ok(())
-        })?;
-        traced.sort_by_key(|it| it.cell.tokens);
-        let (explanation, synthetic_weights) =
-            (&Explanation::of(&traced, &[]), model.config.is_synthetic());
+        let Predicted { subject, cells, max_tokens, warnings } = args.flags.predict()?;
         return show(
             &args,
             &Answer {
-                explanation,
-                synthetic_weights,
+                explanation: &Explanation::of(&cells, &[]),
+                synthetic_weights: subject.is_synthetic(),
                 failures: Vec::new(),
+                warnings,
                 max_tokens,
-                context: model.context(),
+                context: subject.context(),
             },
         );
     }
@@ -92,7 +78,17 @@ pub fn run(args: Args) -> Result<Verdict> {
     let archive = measure(&args, scratch.path())?;
     let summary = Summary::of(&archive);
     let failed = summary.cells.iter().filter(|cell| cell.status.is_a_fault());
-    let reaches = summary.longest_prompts.iter().filter(|_| args.flags.budget.is_some());
+    let reaches = summary
+        .longest_prompts
+        .iter()
+        .zip(&archive.manifest.arms)
+        .filter(|_| args.flags.budget.is_some());
+    let longest = reaches.map(|(reach, facts)| {
+        let tokens = reach
+            .predicted_tokens
+            .or(facts.longest_fitting_tokens.filter(|_| reach.measured_tokens.is_none()));
+        (reach.arm.into(), tokens.or(reach.measured_tokens).unwrap_or(0))
+    });
     let answer = Answer {
         explanation: summary
             .explanation
@@ -101,7 +97,8 @@ pub fn run(args: Args) -> Result<Verdict> {
             .context(interrupt::Interrupted)?,
         synthetic_weights: summary.synthetic_weights,
         failures: failed.map(|cell| cell.explained()).collect(),
-        max_tokens: reaches.filter_map(|it| Some((it.arm.into(), it.predicted_tokens?))).collect(),
+        warnings: warnings::of_arms(&archive.manifest),
+        max_tokens: longest.collect(),
         context: archive.manifest.context_tokens(),
     };
     show(&args, &answer)
@@ -131,8 +128,7 @@ fn measure(Args { flags, command, .. }: &Args, folder: &Path) -> Result<Archive>
         tokens: flags.tokens.clone(),
         reps: Some(1),
         budget_bytes: flags.budget,
-        tuning: flags.tuning,
-        python: flags.python.clone(),
+        shared: flags.shared.clone(),
         explain: true,
         ..Settings::default()
     };
@@ -158,6 +154,7 @@ fn show(args: &Args, answer: &Answer) -> Result<Verdict> {
         args.flags.budget,
         answer.context,
     ));
+    document.section("Warnings", [Block::List(answer.warnings.clone())]);
     document.section("Failures", [Block::List(answer.failures.clone())]);
     if args.flags.json {
         print_json(answer)?

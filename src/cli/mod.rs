@@ -141,6 +141,3 @@ fn parse_bits(text: &str) -> Result<usize, String> {
         .filter(|bits| BITS.contains(bits))
         .ok_or(format!("it must be one of {BITS:?}"))
 }
-
-/// clap would take a `Vec` for a flag that repeats.
-type Lengths = std::vec::Vec<usize>;

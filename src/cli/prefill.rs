@@ -6,12 +6,13 @@ use super::{print, print_json};
 use crate::analysis::Verdict;
 use crate::archive::plan::DEFAULT_GENERATE;
 use crate::archive::protocol::{Line, Outcome};
+use crate::arms::builtin::{BuiltinArm, Tuning};
+use crate::arms::spec::Spec;
 use crate::checkpoint::Checkpoint;
 use crate::checkpoint::source::{self, DEMO, Need};
 use crate::console::note;
 use crate::report::document::{Table, or_absent};
 use crate::report::terminal;
-use crate::sweep::arms::builtin::{BuiltinArm, Tuning};
 use crate::worker::{self, Job, NonFiniteLogits};
 use crate::{files, limits, prompt, units};
 
@@ -26,8 +27,8 @@ pub struct Args {
     #[arg(long, default_value = DEMO)]
     model: String,
     /// quadratic, chunked, streamed or chunked-lazy, with any options: chunked:scores=held
-    #[arg(long, value_parser = BuiltinArm::parse)]
-    arm: BuiltinArm,
+    #[arg(long, value_parser = Spec::parse)]
+    arm: Spec,
     /// The length of the prompt, which is the one that `sweep` uses
     #[arg(long, group = "prompt", value_name = "N", value_parser = units::parse_tokens)]
     tokens: Option<usize>,
@@ -62,10 +63,11 @@ pub fn run(args: Args) -> Result<Verdict> {
         "--generate is past the limit of {}",
         limits::GENERATE
     );
-    args.arm.tuning.or(args.tuning).engine.unwrap_or_default().facts()?;
+    let arm = BuiltinArm::new(&args.arm, args.tuning)?;
+    arm.tuning.engine.unwrap_or_default().facts()?;
     let folder = source::locate(&args.model, Path::new("."), Need::Runnable)?.folder;
     let checkpoint = Checkpoint::open(&folder)?;
-    let builtin = args.arm.resolve(args.tuning, &checkpoint.architecture)?;
+    let builtin = arm.resolve(&checkpoint.architecture)?;
     let ids = token_ids(&args, folder, &checkpoint)?;
     let split = args.split.unwrap_or(0);
     ensure!(split <= ids.len(), "--split {split} is past the prompt's {} tokens", ids.len());

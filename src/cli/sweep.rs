@@ -4,14 +4,13 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 
-use super::{Lengths, command_to_repeat, print_summary};
+use super::{command_to_repeat, print_summary};
 use crate::analysis::{Summary, Verdict, warnings};
 use crate::archive::sample::{Sample, Status};
 use crate::archive::writer;
 use crate::console::note;
-use crate::sweep::arms::builtin::Tuning;
-use crate::sweep::settings::Settings;
-use crate::sweep::{self, Sweep, parameters, plan_file, shards};
+use crate::sweep::flags::Flags;
+use crate::sweep::{self, Sweep};
 use crate::{interrupt, report, units};
 
 /// Measure each arm at each prompt length in fresh processes, and write an archive
@@ -24,53 +23,8 @@ Examples:
   ssd-bench sweep --arms 'streamed:window={step}' --parameter step=256,512
   ssd-bench sweep plan.toml --out evidence --resume")]
 pub struct Args {
-    /// A plan file with arms of your own. Flags outrank its keys
-    #[arg(value_name = "PLAN.toml")]
-    plan: Option<PathBuf>,
-    /// A folder, a hub id (org/name[@revision]) or `demo` [default: demo]
-    #[arg(long)]
-    model: Option<String>,
-    /// The arms, the baseline first [default: quadratic,chunked,streamed]
-    #[arg(long, value_delimiter = ',')]
-    arms: Vec<String>,
-    /// Prompt lengths: 1519,3019 or 1k,2k or 512..4096:512 [default: five, from 515 to 4099]
-    #[arg(long, value_name = "LIST", value_parser = units::parse_lengths)]
-    tokens: Option<Lengths>,
-    /// Samples in a cell [default: 3]
-    #[arg(long, value_name = "N")]
-    reps: Option<usize>,
-    /// Greedy tokens that each sample decodes [default: 8]
-    #[arg(long, value_name = "N")]
-    generate: Option<usize>,
-    /// Cut the prompts from this text
-    #[arg(long, value_name = "FILE")]
-    prompt_file: Option<PathBuf>,
     #[command(flatten)]
-    tuning: Tuning,
-    /// Run each arm that uses {NAME} once for each value: step=256,512
-    #[arg(long, value_name = "NAME=LIST", value_parser = parameters::parse)]
-    parameter: Vec<(String, Vec<serde_json::Value>)>,
-    /// The interpreter of the transformers and mlx-lm arms [default: python3]
-    #[arg(long, value_name = "PATH")]
-    python: Option<String>,
-    /// The revision of each arm that runs {checkout} and has no `rev`
-    #[arg(long, value_name = "REV")]
-    rev: Option<String>,
-    /// Also trace each cell, apart from its samples, and report the buffers at its peak
-    #[arg(long)]
-    explain: bool,
-    /// Run only the Ith of N parts of the plan, for `merge` to join
-    #[arg(long, value_name = "I/N", value_parser = shards::parse)]
-    shard: Option<(usize, usize)>,
-    /// The most memory that a sample may take [default: 85% of what is available]
-    #[arg(long, value_name = "SIZE", value_parser = units::parse_size)]
-    budget: Option<u64>,
-    /// The most time that a sample may take, like 90s or 10m
-    #[arg(long, value_name = "DURATION", value_parser = units::parse_duration)]
-    timeout: Option<Duration>,
-    /// Start cells that are predicted not to fit, leaving only the watchdog
-    #[arg(long)]
-    no_admission: bool,
+    flags: Flags,
     /// The archive's folder [default: sweeps/TIME]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
@@ -89,28 +43,7 @@ pub fn run(args: Args) -> Result<Verdict> {
     );
     let out = args.out.unwrap_or_else(default_folder);
     let resuming = writer::holds_archive(&out, args.resume)?;
-    let flags = Settings {
-        model: args.model.map(|model| (model, ".".into())),
-        tokens: args.tokens,
-        reps: args.reps,
-        generate: args.generate,
-        budget_bytes: args.budget,
-        timeout: args.timeout,
-        admission: args.no_admission.then_some(false),
-        prompt_file: args.prompt_file,
-        tuning: args.tuning,
-        python: args.python,
-        parameters: args.parameter.into_iter().collect(),
-        explain: args.explain,
-        shard: args.shard,
-        ..Settings::default()
-    };
-    let plan =
-        args.plan.as_deref().map(|path| plan_file::read(path, &flags.parameters)).transpose()?;
-    let mut settings = flags.over(plan.unwrap_or_default(), &args.arms)?;
-    if let Some(name) = &args.rev {
-        settings.supply_revision(name)?;
-    }
+    let settings = args.flags.settings()?;
     // A build runs in a process group of its own, which must be ended too.
     if settings.arms.iter().any(|arm| arm.revision.is_some()) {
         interrupt::catch()?;

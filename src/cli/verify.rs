@@ -5,12 +5,14 @@ use serde_json::json;
 
 use super::{print, print_json};
 use crate::analysis::Verdict;
+use crate::arms::Shared;
+use crate::arms::builtin::Tuning;
 use crate::checkpoint::encoding::Dtype;
+use crate::checkpoint::source::Need;
 use crate::engine::EngineKind;
 use crate::model::arm::Arm;
 use crate::report::document::Block;
 use crate::report::terminal;
-use crate::sweep::arms::builtin::Tuning;
 use crate::sweep::plan_file;
 use crate::sweep::settings::Settings;
 use crate::sweep::setup::Setup;
@@ -60,12 +62,19 @@ pub fn run(args: Args) -> Result<Verdict> {
         };
         let flags = Settings {
             model: args.model.map(|model| (model, ".".into())),
-            tuning: Tuning { engine: args.engine, dtype: Some(Dtype::F32), ..Tuning::default() },
-            python: args.python,
+            shared: Shared {
+                tuning: Tuning {
+                    engine: args.engine,
+                    dtype: Some(Dtype::F32),
+                    ..Tuning::default()
+                },
+                python: args.python,
+            },
             ..Settings::default()
         };
-        let setup = Setup::new(&flags.over(plan, &arms)?, true)?;
-        let checkpoint = setup.checkpoint.as_ref().context("verify needs a model")?;
+        let setup = Setup::new(&flags.over(plan, &arms)?, Some(Need::Runnable))?;
+        let checkpoint =
+            setup.model.as_ref().context("verify needs a model")?.subject.checkpoint()?;
         sections.push(verify::model::check(checkpoint, &setup.arms, &setup.runner)?);
     }
 

@@ -10,8 +10,8 @@ use anyhow::{Result, ensure};
 
 use crate::archive::protocol::{Line, Outcome};
 use crate::checkpoint::encoding::Dtype;
-use crate::engine::dry::ledger::Label;
 use crate::engine::{Engine, EngineKind, with_engine};
+use crate::predict::ledger::Label;
 use crate::probe::os;
 use crate::units::MIB;
 

@@ -14,7 +14,7 @@ use crate::archive::manifest::Host;
 use crate::archive::plan::{ArmPlan, Runner};
 use crate::engine::{Device, EngineKind};
 use crate::probe::{gpu, host};
-use crate::sweep::arms::ArmSettings;
+use crate::sweep::arm::ArmSettings;
 use crate::sweep::settings::Settings;
 use crate::sweep::{Silent, Sweep};
 use crate::units::MIB;

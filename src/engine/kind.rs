@@ -2,34 +2,15 @@
 
 use anyhow::Result;
 
-use super::Engine;
 use super::cpu::Cpu;
 use super::mlx::Mlx;
+use super::{Device, Engine, EngineFacts};
 use crate::checkpoint::encoding::Dtype;
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum EngineKind {
     Cpu,
     Mlx,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
-pub enum Device {
-    Cpu,
-    Metal,
-}
-
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct EngineFacts {
-    pub name: String,
-    pub version: String,
-    pub device: String,
-    pub memory_limit_bytes: Option<u64>,
-    pub cache_limit_bytes: Option<u64>,
-    /// Metal's recommended working set.
-    pub working_set_bytes: Option<u64>,
-    /// The largest single buffer that Metal will make.
-    pub max_buffer_bytes: Option<u64>,
 }
 
 impl Default for EngineKind {

@@ -1,7 +1,6 @@
 //! The kernels that a model needs. An engine knows no model family.
 
 pub mod cpu;
-pub mod dry;
 mod kind;
 pub mod mlx;
 pub mod routing;
@@ -10,15 +9,19 @@ use std::ops::Range;
 
 use anyhow::Result;
 
+pub use crate::archive::protocol::EngineFacts;
 use crate::checkpoint::encoding::Dtype;
 use crate::checkpoint::network::{AttentionShape, DeltaShape, Mlp, Routing, SsdShape};
 use crate::checkpoint::rotary::Rotary;
 use crate::checkpoint::stored::{Floats, StoredMatrix, StoredVector};
-use dry::ledger::{Label, Ledger};
+pub use crate::predict::Device;
+use crate::predict::ledger::{Label, Ledger};
+pub use kind::EngineKind;
 pub(crate) use kind::with_engine;
-pub use kind::{Device, EngineFacts, EngineKind};
 use routing::Routes;
 
+/// All zero in a dry run, whose ledger is read afterwards.
+#[derive(Default)]
 pub struct AllocatorReading {
     pub peak_bytes: u64,
     pub active_bytes: u64,
@@ -34,12 +37,6 @@ pub enum Scores {
     /// A tile at a time
     #[default]
     Tiled,
-}
-
-impl Scores {
-    pub fn name(self) -> &'static str {
-        if self == Self::Held { "held" } else { "tiled" }
-    }
 }
 
 #[derive(Clone, Copy)]

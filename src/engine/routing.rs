@@ -1,7 +1,7 @@
 //! Choosing each token's experts. It runs on the host, once for all engines.
 
-use super::dry::ledger::{Element, Entry, Label, Ledger};
 use crate::checkpoint::network::{Routing, Scoring};
+use crate::predict::ledger::{Element, Entry, Label, Ledger};
 
 /// The name of the router's output in a ledger.
 pub const LOGITS: &str = "router logits";

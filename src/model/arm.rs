@@ -5,7 +5,7 @@ use anyhow::{Result, ensure};
 use crate::checkpoint::encoding::Dtype;
 use crate::engine::{EngineKind, Scores};
 
-const DEFAULT_WINDOW: usize = 512;
+pub const DEFAULT_WINDOW: usize = 512;
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum Arm {
@@ -93,11 +93,5 @@ impl Strategy {
     /// The tokens that go through the model together, out of `tokens`.
     pub fn window_of(&self, tokens: usize) -> usize {
         self.window.unwrap_or(tokens).clamp(1, tokens.max(1))
-    }
-}
-
-impl Logits {
-    pub fn name(self) -> &'static str {
-        if self == Self::All { "all" } else { "last" }
     }
 }

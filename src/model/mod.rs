@@ -2,7 +2,7 @@
 
 pub mod arm;
 mod attention;
-pub mod estimate;
+pub mod dry;
 mod experts;
 pub mod markers;
 mod recurrent;

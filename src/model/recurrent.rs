@@ -4,8 +4,8 @@ use anyhow::Result;
 
 use super::Window;
 use crate::checkpoint::network::{Delta, Mamba};
-use crate::engine::dry::ledger::Label;
 use crate::engine::{Engine, Gate, ScanInput, ScanRule};
+use crate::predict::ledger::Label;
 
 pub struct MambaLayer<'a, E: Engine> {
     weights: &'a Mamba<E::Matrix, E::Vector>,

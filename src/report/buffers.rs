@@ -5,7 +5,6 @@ use super::chart::{Chart, Point, Series, Style};
 use super::document::{ABSENT, Block, Document, Table, or_absent};
 use super::plots::TOKENS;
 use crate::analysis::buffers::{Difference, ExplainedCell, Explanation, HeldBuffer, Takeover};
-use crate::archive::trace::Trace;
 use crate::units::{self, count, counted, listed, percent, signed_size, size};
 
 const MOST_ROWS: usize = 8;
@@ -29,43 +28,7 @@ pub fn add(document: &mut Document, explanation: &Explanation, synthetic: bool) 
     document.blocks.extend(charts.into_iter().map(Block::Chart));
     let untraced = explanation.untraced.iter().map(|it| format!("{}: {}", it.key, it.reason));
     document.section("Not traced", [Block::List(untraced.collect())]);
-    let traces = explanation.cells.iter().map(|cell| cell.trace);
-    document.section("How it was traced", [Block::List(methods(traces))]);
-}
-
-/// For each engine: how its trace is made, how that was checked, and what it leaves out.
-pub fn methods<'a>(traces: impl Iterator<Item = &'a Trace>) -> Vec<String> {
-    let mut lines = Vec::new();
-    for Trace { engine, dry, .. } in traces {
-        let method = match (engine.name.as_str(), engine.device.as_str()) {
-            ("mlx-lm", "Metal") => {
-                "its own graph, replayed on shapes with Metal's kernels. This was checked against peaks that \
-                 others published, and never on a Mac. It is MLX's own count, and leaves out MLX's buffer \
-                 cache, which the footprint counts, and a kernel's private scratch"
-            }
-            ("mlx-lm", _) => {
-                "its own graph, replayed on shapes for MLX's CPU device (add --device metal for a Mac). This \
-                 is checked against MLX's own peak. It leaves out the buffer cache and a kernel's private scratch"
-            }
-            ("transformers", _) if *dry => {
-                "its own code, run on PyTorch's meta device. This is checked against traced real runs on a \
-                 CPU. It leaves out a kernel's private scratch, and freed memory that the allocator keeps"
-            }
-            ("transformers" | "torch", _) => {
-                "each storage that an operation made, in a run of its own. It leaves out a kernel's private \
-                 scratch, freed memory that the allocator keeps, and all that is not a tensor"
-            }
-            (_, "Metal") => {
-                "the ledger of a dry run, which has not been checked on a Mac. It leaves out MLX's buffer cache"
-            }
-            _ => "the ledger of a dry run, which is checked against the allocator's own count",
-        };
-        let line = format!("{} {} ({}): {method}.", engine.name, engine.version, engine.device);
-        if !lines.contains(&line) {
-            lines.push(line);
-        }
-    }
-    lines
+    document.section("How it was traced", [Block::List(explanation.methods.clone())]);
 }
 
 fn peaks(explanation: &Explanation) -> Table {

@@ -18,27 +18,40 @@ const FIRST_COLUMNS: &str = "arm tokens prompt status samples counted_tokens wei
     peak_is_sampled_sum host_busy output/result output_sha256 markers reason synthetic_weights \
     parameters retention/class retention/bytes_per_request";
 
-pub fn render(summary: &Summary) -> Result<String> {
+pub fn paths() -> Vec<String> {
     let mut paths: Vec<String> = FIRST_COLUMNS.split(' ').map(Into::into).collect();
     for median in figures::ALL.iter().map(|figure| format!("{}/median", figure.key)) {
         if !paths.contains(&median) {
             paths.push(median);
         }
     }
+    paths
+}
+
+/// The cells of a `summary.json`.
+pub fn rows(summary: &Value) -> Vec<Value> {
+    let cells =
+        ["cells", "prompts"].into_iter().filter_map(|key| summary[key].as_array()).flatten();
+    let mut rows: Vec<_> = cells.filter(|cell| cell.is_object()).cloned().collect();
+    rows.iter_mut()
+        .for_each(|cell| cell["synthetic_weights"] = summary["synthetic_weights"].clone());
+    rows
+}
+
+pub fn render(summary: &Summary) -> Result<String> {
+    let paths = paths();
     let mut writer = csv::Writer::from_writer(Vec::new());
     writer.write_record(paths.iter().map(|path| path.replace('/', "_")))?;
-    for cell in summary.all_cells() {
-        let mut cell = serde_json::to_value(cell)?;
-        cell["synthetic_weights"] = summary.synthetic_weights.into();
-        writer.write_record(paths.iter().map(|path| field(cell.pointer(&format!("/{path}")))))?;
+    for cell in rows(&serde_json::to_value(summary)?) {
+        writer.write_record(paths.iter().map(|path| field(&cell, path)))?;
     }
     let text = String::from_utf8(writer.into_inner()?)?;
     // Excel takes a file for UTF-8 only if it starts with a byte order mark.
     Ok(if text.is_ascii() { text } else { format!("\u{feff}{text}") })
 }
 
-fn field(value: Option<&Value>) -> String {
-    match value {
+pub fn field(cell: &Value, path: &str) -> String {
+    match cell.pointer(&format!("/{path}")) {
         None | Some(Value::Null) => String::new(),
         Some(Value::Object(fields)) if fields.is_empty() => String::new(),
         Some(Value::String(text)) => {

@@ -6,11 +6,12 @@ use crate::analysis::cells::{Basis, Cell, Markers};
 use crate::analysis::figures::{self, ABOVE, Figure, PROCESS_PEAK, Placement, Unit};
 use crate::analysis::outputs::Likeness;
 use crate::analysis::retention::RetentionClass;
-use crate::analysis::stats::{Law, Spread};
+use crate::analysis::stats::Spread;
 use crate::archive::key;
 use crate::archive::plan::Class;
 use crate::archive::sample::Status;
 use crate::archive::stored_name;
+use crate::law::Law;
 use crate::units::{self, count, listed, percent, signed_size, size, size_like};
 
 fn placed(placement: Placement) -> impl Iterator<Item = &'static Figure> {

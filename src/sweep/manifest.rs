@@ -7,39 +7,50 @@ use std::time::SystemTime;
 use anyhow::Result;
 use rayon::prelude::*;
 
-use super::arms::ReadyArm;
-use super::dry_runs::PythonRuns;
+use super::arm::ReadyArm;
 use super::prompts::Prompts;
 use super::settings::Settings;
-use super::setup::Setup;
+use super::setup::{Model, Setup};
 use super::{provenance, shards};
-use crate::archive::manifest::{ArmFacts, LedgerPeak, Manifest, ModelFacts, ModelShape};
-use crate::archive::plan::Plan;
+use crate::archive::manifest::{LedgerPeak, Manifest, ModelFacts, ModelShape};
+use crate::archive::plan::{Case, Plan};
+use crate::archive::trace::Purpose;
 use crate::archive::{FORMAT, VERSION};
-use crate::checkpoint::config::Config;
-use crate::checkpoint::source::Located;
+use crate::arms::subject::Subject;
 use crate::checkpoint::{self, Checkpoint};
+use crate::predict::Workload;
+use crate::predict::search::Limits;
 use crate::probe::host;
 use crate::{files, prompt};
 
 /// `command` is the command line that repeats the sweep.
 pub fn gather(
     settings: &Settings,
-    setup: &Setup,
+    setup: &mut Setup,
     plan: Plan,
     prompts: &Prompts,
     command: &[String],
 ) -> Result<Manifest> {
     let runner = &setup.runner;
-    let mut arms = Vec::new();
-    for arm in &setup.arms {
-        let mut facts = provenance::of(arm, runner)?;
-        add_estimates(&mut facts, setup, arm, &plan)?;
-        if plan.admission {
-            facts.estimated_bytes.extend(python_estimates(setup, arm, &plan).unwrap_or_default());
+    for (arm, model) in setup.arms.iter_mut().zip(setup.model.iter().cycle()) {
+        // An arm whose markers are checked against the model's shape must have its dry runs too.
+        let is_required = arm.plan.builtin().is_some();
+        let is_wanted = arm.arm.spec().is_some() && (plan.admission || plan.explain);
+        if !is_required && !is_wanted {
+            continue;
         }
-        arms.push(facts);
+        // The search for the longest prompt costs an outside engine many seconds.
+        let search_within =
+            (is_required || plan.budget_bytes.is_some()).then_some(runner.budget_bytes);
+        match add_dry_runs(arm, &model.subject, &plan, search_within) {
+            Err(error) if is_required => return Err(error),
+            Err(error) => arm.facts.remarks.push(format!(
+                "its dry run failed, so it is admitted as any command is: {error:#}"
+            )),
+            Ok(()) => {}
+        }
     }
+    let arms = setup.arms.iter().map(|arm| provenance::of(arm, runner)).collect::<Result<_>>()?;
     Ok(Manifest {
         format: FORMAT,
         tool_version: VERSION.into(),
@@ -57,38 +68,43 @@ pub fn gather(
     })
 }
 
-fn add_estimates(facts: &mut ArmFacts, setup: &Setup, arm: &ReadyArm, plan: &Plan) -> Result<()> {
-    for case in &plan.cases() {
-        let Some(estimator) = setup.estimator(arm, arm.plan.generate(case)) else { break };
-        let estimate = estimator.at(case.tokens)?;
-        facts.estimated_bytes.push(estimate.parts.process_bytes());
-        facts.ledgers.push(LedgerPeak {
-            allocator_bytes: estimate.parts.allocator_bytes(),
-            kv_cache_bytes: estimate.parts.kv_cache_bytes,
-            largest_buffer_bytes: estimate.largest_buffer_bytes,
-        });
-        facts
-            .longest_fitting_tokens
-            .get_or_insert_with(|| estimator.longest_within(setup.runner.budget_bytes));
+fn add_dry_runs(
+    arm: &mut ReadyArm,
+    subject: &Subject,
+    plan: &Plan,
+    search_within: Option<u64>,
+) -> Result<()> {
+    let (mut dry_runs, cases) = (arm.arm.dry_runs(subject, &arm.place)?, plan.cases());
+    let workload =
+        |case: &Case| Workload { tokens: case.tokens, generate: arm.plan.generate(case) };
+    arm.dry_traces = cases.iter().map(|case| dry_runs(workload(case))).collect::<Result<_>>()?;
+    // The budget guards the host, and says nothing about what fits on a GPU.
+    if arm.dry_traces.iter().any(|trace| trace.is_apart_from_the_host()) {
+        return Ok(());
     }
+    let facts = &mut arm.facts;
+    for trace in &arm.dry_traces {
+        facts.estimated_bytes.push(trace.predicted_bytes());
+        facts.ledgers.push(LedgerPeak {
+            allocator_bytes: trace.allocator_bytes(),
+            kv_cache_bytes: trace.bytes_for(Purpose::KvCache),
+            largest_buffer_bytes: trace.largest_buffer_bytes,
+        });
+    }
+    let limits = search_within.map(|budget| Limits::of(budget, facts.engine.as_ref()));
+    let longest =
+        limits.map(|it| it.longest_prompt(&mut dry_runs, workload(&cases[0]), subject.context()));
+    facts.longest_fitting_tokens = longest.transpose()?;
     Ok(())
 }
 
-/// Without them, the arm is admitted as any command is. A GPU's buffers are not the host's.
-fn python_estimates(setup: &Setup, arm: &ReadyArm, plan: &Plan) -> Option<Vec<u64>> {
-    let python = arm.python.as_ref().filter(|python| python.is_on_the_host())?;
-    let runs = PythonRuns::of(python, &setup.runner).ok()?;
-    plan.cases().iter().map(|case| Some(runs.trace(case.tokens).ok()?.process_bytes())).collect()
-}
-
-fn model_facts(setup: &Setup, (name, model): &(String, Located)) -> Result<ModelFacts> {
-    let config = Config::read(&model.folder.join("config.json"));
+fn model_facts(setup: &Setup, Model { name, commit, subject }: &Model) -> Result<ModelFacts> {
     Ok(ModelFacts {
         name: setup.runner.scrubber.argument(name),
-        commit: model.commit.clone(),
-        synthetic: config.is_ok_and(|config| config.is_synthetic()),
-        files: hash_model(&model.folder)?,
-        shape: setup.checkpoint.as_ref().map(shape),
+        commit: commit.clone(),
+        synthetic: subject.is_synthetic(),
+        files: hash_model(&subject.folder)?,
+        shape: subject.checkpoint().ok().map(shape),
         context_tokens: setup.context(),
     })
 }

@@ -1,8 +1,8 @@
 //! The driver: from settings to an archive of samples. It never loads weights.
 
-pub mod arms;
+pub mod arm;
 mod budget;
-pub mod dry_runs;
+pub mod flags;
 mod manifest;
 pub mod parameters;
 pub mod placeholders;
@@ -10,6 +10,7 @@ pub mod plan_file;
 mod planning;
 mod prompts;
 mod provenance;
+pub mod revision;
 pub mod runner;
 mod scrub;
 pub mod settings;
@@ -22,8 +23,6 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 
-use crate::analysis::admission::{Decision, History};
-use crate::analysis::assess::Assessor;
 use crate::archive::key::Slot;
 use crate::archive::manifest::Manifest;
 use crate::archive::plan::PlannedSlot;
@@ -31,6 +30,8 @@ use crate::archive::sample::{Probe, Sample, Status};
 use crate::archive::trace::TracedCell;
 use crate::archive::writer::{Lock, Writer};
 use crate::archive::{Archive, MANIFEST, log_name};
+use crate::judge::admission::{Decision, History};
+use crate::judge::assess::Assessor;
 use crate::{files, interrupt};
 use prompts::Prompts;
 use runner::{Finished, Task};
@@ -71,11 +72,11 @@ impl Sweep {
         resuming: bool,
     ) -> Result<Self> {
         planning::check(settings)?;
-        let mut setup = Setup::new(settings, false)?;
+        let mut setup = Setup::new(settings, None)?;
         let lengths = planning::lengths(settings, &setup)?;
         let prompts = Prompts::new(settings, &setup, &lengths)?;
         let plan = planning::plan(settings, &setup, lengths, &prompts)?;
-        let manifest = manifest::gather(settings, &setup, plan, &prompts, command)?;
+        let manifest = manifest::gather(settings, &mut setup, plan, &prompts, command)?;
 
         let (writer, archive) =
             if resuming { resume(&manifest, out)? } else { Writer::create(out, &manifest)? };
@@ -124,7 +125,6 @@ impl Sweep {
     }
 
     fn trace_cells(&mut self, manifest: &Manifest, progress: &dyn Progress) -> Result<()> {
-        let mut tracer = tracing::Tracer::default();
         for planned in manifest.traced_slots().skip(self.archive.traces.len()) {
             let (cell, arm) = (planned.slot.cell.clone(), &self.setup.arms[planned.arm]);
             progress.starting(&format!("a traced run of {cell}"));
@@ -135,15 +135,15 @@ impl Sweep {
                 false => None,
             };
             let generate = arm.plan.generate(&manifest.plan.cases()[planned.case]);
-            let task = Task { slot: planned.slot, prompt: prompt.as_ref(), generate, split: 0 };
-            let trace = tracer.trace(&self.setup, planned.arm, task, was_measured);
+            let task = Task::new(planned.slot, prompt.as_ref(), generate);
+            let runner = &self.setup.runner;
+            let trace = tracing::trace(runner, arm, planned.case, task, was_measured);
             if interrupt::requested() {
                 break;
             }
-            let runner = &self.setup.runner;
             self.archive.traces.push(TracedCell {
                 cell,
-                spec: arm.spec.as_ref().map(|spec| runner.scrubber.argument(&spec.to_string())),
+                spec: arm.arm.spec().map(|spec| runner.scrubber.argument(&spec.to_string())),
                 manifest_sha256: runner.manifest_sha256.clone(),
                 reason: trace
                     .as_ref()
@@ -223,7 +223,7 @@ impl Sweep {
             },
         };
         let generate = arm.plan.generate(&plan.cases()[planned.case]);
-        self.setup.runner.run(arm, Task { slot, prompt: prompt.as_ref(), generate, split: 0 })
+        self.setup.runner.run(arm, Task::new(slot, prompt.as_ref(), generate))
     }
 }
 

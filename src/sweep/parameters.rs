@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use super::arms::ArmSettings;
-use super::placeholders::{self, suggestion};
+use super::arm::ArmSettings;
+use super::placeholders;
 use crate::archive::key::{self, CONCURRENCY, GENERATE, Parameters};
 use crate::{limits, units};
 
@@ -80,11 +80,9 @@ pub fn expand(arms: &[ArmSettings], axes: &Axes) -> Result<Vec<ArmSettings>> {
     for arm in arms {
         let values = arm.spec.iter().flat_map(|spec| &spec.options).map(|(_, value)| value);
         for name in values.flat_map(|value| placeholders::names_in(value)) {
-            let known = axes.keys().map(String::as_str);
             ensure!(
                 axes.contains_key(name),
-                "there is no parameter {{{name}}}: add --parameter {name}=VALUES. {}",
-                suggestion(name, known)
+                "there is no parameter {{{name}}}: add --parameter {name}=VALUES"
             );
         }
     }

@@ -84,10 +84,3 @@ impl ArmPlan {
         self.builtin().is_some() || self.uses("token_ids") || self.needs_text()
     }
 }
-
-/// `did you mean …?`, for a name that is not among `valid`.
-pub fn suggestion<'a>(name: &str, valid: impl IntoIterator<Item = &'a str>) -> String {
-    let likeness = |other: &str| strsim::jaro_winkler(&name.to_lowercase(), other);
-    let nearest = valid.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
-    nearest.map_or(String::new(), |nearest| format!("did you mean `{nearest}`?"))
-}

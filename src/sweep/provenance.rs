@@ -7,12 +7,11 @@ use std::path::{Component, Path};
 
 use anyhow::Result;
 
-use super::arms::ReadyArm;
+use super::arm::ReadyArm;
 use super::runner::SampleRunner;
 use crate::archive::manifest::{ArmFacts, Checkout, Program};
 use crate::files;
 use crate::git::Repository;
-use crate::worker::record;
 
 const SCRIPT_EXTENSIONS: [&str; 11] =
     ["py", "sh", "bash", "zsh", "js", "mjs", "ts", "rb", "pl", "lua", "jl"];
@@ -21,12 +20,13 @@ const BUILD_FOLDERS: [&str; 9] =
     ["target", "build", ".build", "_build", "cmake-build", "bazel-", "zig-out", "dist", "out"];
 
 pub fn of(arm: &ReadyArm, runner: &SampleRunner) -> Result<ArmFacts> {
-    let (filled, scrubber) = (runner.without_a_sample(arm)?, &runner.scrubber);
+    let (filled, scrubber) = (runner.without_a_sample(arm), &runner.scrubber);
     let mut programs = Vec::new();
     let mut surroundings = arm
-        .checkout
+        .facts
+        .revision
         .as_ref()
-        .map(|(revision, _)| format!("{} {:?}", revision.commit, revision.build));
+        .map(|revision| format!("{} {:?}", revision.commit, revision.build));
     for (index, (word, as_run)) in arm.plan.command().iter().zip(filled.command()).enumerate() {
         let path = if index == 0 { runner.program(&filled)? } else { runner.base.join(as_run) };
         if index == 0 || is_script(&path) {
@@ -48,21 +48,17 @@ pub fn of(arm: &ReadyArm, runner: &SampleRunner) -> Result<ArmFacts> {
         programs.iter().find(|it| it.name == word).map_or(word, |it| &it.sha256).to_owned()
     };
     Ok(ArmFacts {
-        engine: arm
-            .builtin
-            .map(|builtin| builtin.engine.facts_in(builtin.dtype))
-            .transpose()?
-            .map(record::engine),
         fingerprint: scrubber
             .arm(&arm.plan)
             .map_text(&by_hash)
             .fingerprint(surroundings.as_deref()),
         programs,
-        revision: arm.checkout.clone().map(|(mut revision, _)| {
+        revision: arm.facts.revision.clone().map(|mut revision| {
             revision.build.iter_mut().for_each(|word| *word = scrubber.text(word));
             revision
         }),
-        ..ArmFacts::default()
+        remarks: arm.facts.remarks.iter().map(|remark| scrubber.text(remark)).collect(),
+        ..arm.facts.clone()
     })
 }
 

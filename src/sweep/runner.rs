@@ -8,13 +8,14 @@ use anyhow::{Context, Result};
 use regex::Regex;
 use tempfile::TempDir;
 
-use super::arms::{ReadyArm, builtin, python};
+use super::arm::ReadyArm;
 use super::placeholders::{self, Values};
 use super::scrub::Scrubber;
 use crate::archive::key::Slot;
 use crate::archive::log::{Ending, Log, Run, Stream};
 use crate::archive::plan::{ArmPlan, Server};
 use crate::archive::protocol::ids_sha256;
+use crate::arms::{Place, Variables, builtin};
 use crate::launch::Launch;
 use crate::launch::capture::Capture;
 use crate::launch::keeper::Spec;
@@ -45,6 +46,14 @@ pub struct Task<'a> {
     pub generate: usize,
     /// The tokens to prefill before continuing from the cache, or 0.
     pub split: usize,
+    /// Beside the arm's own.
+    pub variables: Variables,
+}
+
+impl<'a> Task<'a> {
+    pub fn new(slot: Slot, prompt: Option<&'a Prompt>, generate: usize) -> Self {
+        Self { slot, prompt, generate, split: 0, variables: Variables::new() }
+    }
 }
 
 pub struct Finished {
@@ -57,9 +66,10 @@ impl SampleRunner {
     pub fn run(&self, arm: &ReadyArm, task: Task) -> Result<Option<Finished>> {
         let port = if arm.plan.uses("port") { client::free_port()? } else { 0 };
         let mut values = self.values_of_task(&task, port)?;
-        values.extend(self.values_of_arm(arm)?);
+        values.extend(self.values_of_arm(arm));
         let mut filled = placeholders::fill_arm(&arm.plan, &values);
-        let (program, args) = match &arm.builtin {
+        filled.env.extend(task.variables.clone());
+        let (program, args) = match arm.plan.builtin() {
             Some(builtin) => {
                 for (name, value) in os::WORKER_VARIABLES {
                     filled.env.entry((*name).into()).or_insert((*value).into());
@@ -83,7 +93,7 @@ impl SampleRunner {
             rules: patterns.map(|pattern| Regex::new(pattern)).collect::<Result<_, _>>()?,
             budget_bytes: self.budget_bytes,
             timeout: self.timeout,
-            is_builtin: arm.builtin.is_some(),
+            is_builtin: arm.plan.builtin().is_some(),
         };
         let Some((mut run, capture)) = launch.run()? else { return Ok(None) };
         run.manifest_sha256.clone_from(&self.manifest_sha256);
@@ -95,33 +105,22 @@ impl SampleRunner {
     }
 
     /// The arm with those of its placeholders filled that are the same in every sample.
-    pub fn without_a_sample(&self, arm: &ReadyArm) -> Result<ArmPlan> {
-        Ok(placeholders::fill_arm(&arm.plan, &self.values_of_arm(arm)?))
+    pub fn without_a_sample(&self, arm: &ReadyArm) -> ArmPlan {
+        placeholders::fill_arm(&arm.plan, &self.values_of_arm(arm))
     }
 
     /// The program of a filled arm, looked up from the plan's folder on the arm's own PATH.
     pub fn program(&self, arm: &ArmPlan) -> Result<PathBuf> {
         let program = arm.command().first().context("the arm has no command")?;
-        let search = arm.env.get("PATH").map(Into::into).or_else(|| std::env::var_os("PATH"));
-        which::which_in(program, search, &self.base)
-            .ok()
+        Place { folder: self.base.clone(), env: arm.env.clone() }
+            .find(program)
             .with_context(|| NoProgram { arm: arm.name.clone(), program: program.clone() })
     }
 
-    pub fn values_of_arm(&self, arm: &ReadyArm) -> Result<Values> {
-        let mut values = placeholders::of_parameters(&arm.plan.parameters);
-        let folders = [
-            ("model", self.model.as_ref().map(|(_, folder)| folder.clone())),
-            ("checkout", arm.checkout.as_ref().map(|(_, folder)| folder.clone())),
-            ("harness", arm.plan.uses("harness").then(python::harness).transpose()?),
-        ];
-        values.extend(
-            folders.map(|(name, folder)| {
-                (name.into(), folder.unwrap_or_default().display().to_string())
-            }),
-        );
-        values.push(("concurrency".into(), arm.plan.concurrency().to_string()));
-        Ok(values)
+    fn values_of_arm(&self, arm: &ReadyArm) -> Values {
+        let model =
+            self.model.as_ref().map(|(_, folder)| ("model".into(), folder.display().to_string()));
+        arm.values.iter().cloned().chain(model).collect()
     }
 
     fn values_of_task(&self, task: &Task, port: u16) -> Result<Values> {

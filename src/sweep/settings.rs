@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
-use super::arms::ArmSettings;
-use super::arms::builtin::Tuning;
+use super::arm::ArmSettings;
 use super::parameters::Axes;
-use super::placeholders::suggestion;
+use crate::arms::Shared;
+use crate::spelling::suggestion;
 
 #[derive(Clone)]
 pub struct PromptSettings {
@@ -30,9 +30,7 @@ pub struct Settings {
     pub timeout: Option<Duration>,
     pub admission: Option<bool>,
     pub prompt_file: Option<PathBuf>,
-    pub tuning: Tuning,
-    /// The interpreter of the arms that name none.
-    pub python: Option<String>,
+    pub shared: Shared,
     pub parameters: Axes,
     pub arms: Vec<ArmSettings>,
     pub prompts: Vec<PromptSettings>,
@@ -93,8 +91,10 @@ impl Settings {
             timeout: self.timeout.or(plan.timeout),
             admission: self.admission.or(plan.admission),
             prompt_file: self.prompt_file.or(plan.prompt_file),
-            tuning: self.tuning.or(plan.tuning),
-            python: self.python.map(here).or(plan.python),
+            shared: Shared {
+                tuning: self.shared.tuning.or(plan.shared.tuning),
+                python: self.shared.python.map(here).or(plan.shared.python),
+            },
             parameters,
             arms: picked,
             prompts: plan.prompts,

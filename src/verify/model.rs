@@ -6,24 +6,22 @@
 use anyhow::{Result, bail};
 
 use super::{Check, CoreCase, Mark, Section, core_cases, delta, ssd};
-use crate::analysis::assess;
 use crate::analysis::outputs::{largest_difference, logit_tolerance};
-use crate::analysis::printed::Printed;
-use crate::archive::FORMAT;
 use crate::archive::builtin::Precision;
 use crate::archive::key::{CellKey, Slot};
 use crate::archive::protocol::logits_from_bytes;
 use crate::checkpoint::Checkpoint;
 use crate::checkpoint::encoding::Dtype;
 use crate::engine::cpu::Cpu;
-use crate::engine::{Engine, ScanInput, ScanRule, with_engine};
+use crate::engine::{Engine, ScanInput, ScanRule};
+use crate::judge::assess;
+use crate::judge::printed::Printed;
 use crate::model::Model;
-use crate::model::arm::{Arm, Builtin, Strategy};
-use crate::model::scanner::{BlockScanner, Scanner};
+use crate::model::arm::{Arm, Strategy};
+use crate::model::scanner::Scanner;
 use crate::prompt::{Prompt, PromptMaker};
-use crate::sweep::arms::ReadyArm;
+use crate::sweep::arm::ReadyArm;
 use crate::sweep::runner::{SampleRunner, Task};
-use crate::worker::record;
 
 /// Stands for the chunk size in a model that has none. The long cases then span several tiles of
 /// attention.
@@ -92,16 +90,9 @@ pub fn check(checkpoint: &Checkpoint, arms: &[ReadyArm], runner: &SampleRunner) 
     ));
     let references = references(checkpoint, runner)?;
     for arm in arms {
-        let checks = match &arm.builtin {
-            Some(builtin) => with_engine!(builtin.engine, builtin.dtype, None, engine => {
-                check_builtin(Model::load(engine, checkpoint), &arm.plan.label(), builtin, &references)
-            })?,
-            _ => references
-                .iter()
-                .map(|reference| check_outside(arm, runner, reference))
-                .collect::<Result<_>>()?,
-        };
-        checks.into_iter().for_each(|check| section.add(check));
+        for reference in &references {
+            section.add(check_arm(arm, runner, reference)?);
+        }
     }
     if section.checks.iter().all(|check| check.result == Mark::CannotRun) {
         section.failures.push("no arm could run any case, so nothing was verified".into());
@@ -128,23 +119,7 @@ fn references(checkpoint: &Checkpoint, runner: &SampleRunner) -> Result<Vec<Refe
     references.collect()
 }
 
-fn check_builtin<E: Engine>(
-    model: Result<Model<E>>,
-    name: &str,
-    builtin: &Builtin,
-    references: &[Reference],
-) -> Result<Vec<Check>> {
-    let (model, strategy) = (model?, builtin.strategy);
-    let checks = references.iter().map(|reference| {
-        let (ids, split) = (&reference.prompt.ids, reference.case.carried);
-        let mut session = model.session(strategy, ids.len())?;
-        let logits = session.logits_after(ids, split, &mut BlockScanner::new(strategy))?;
-        Ok(reference.judge(name, &logits, record::precision(builtin.dtype)))
-    });
-    checks.collect()
-}
-
-fn check_outside(arm: &ReadyArm, runner: &SampleRunner, reference: &Reference) -> Result<Check> {
+fn check_arm(arm: &ReadyArm, runner: &SampleRunner, reference: &Reference) -> Result<Check> {
     let (Reference { case, prompt, .. }, plan, name) = (reference, &arm.plan, arm.plan.label());
     let without_logits = |result, reason: &str| {
         Ok(Check { reason: Some(reason.into()), ..Check::new(case.name, &name, result, None) })
@@ -152,7 +127,7 @@ fn check_outside(arm: &ReadyArm, runner: &SampleRunner, reference: &Reference) -
     if plan.server().is_some() {
         return without_logits(Mark::CannotRun, "a server gives no logits");
     }
-    if case.carried > 0 && !plan.uses("split") {
+    if case.carried > 0 && arm.arm.spec().is_none() && !plan.uses("split") {
         return without_logits(Mark::CannotRun, "its command takes no {split}");
     }
     let cell = CellKey {
@@ -161,19 +136,10 @@ fn check_outside(arm: &ReadyArm, runner: &SampleRunner, reference: &Reference) -
         prompt: None,
         parameters: plan.parameters.clone(),
     };
-    let task = Task {
-        slot: Slot { cell, rep: 1 },
-        prompt: Some(prompt),
-        generate: 1,
-        split: case.carried,
-    };
+    let task = Task { split: case.carried, ..Task::new(Slot { cell, rep: 1 }, Some(prompt), 1) };
     let Some(finished) = runner.run(arm, task)? else { bail!("interrupted") };
     let printed = Printed::read(plan, &finished.log);
-    match (
-        &printed.unsupported,
-        assess::failure(FORMAT, plan, &finished.log, &printed),
-        &finished.logits,
-    ) {
+    match (&printed.unsupported, assess::failure(plan, &finished.log, &printed), &finished.logits) {
         (Some(reason), ..) => without_logits(Mark::CannotRun, reason),
         (_, Some((_, reason)), _) => without_logits(Mark::Wrong, &reason),
         (_, _, None) => without_logits(Mark::CannotRun, "it printed no logits"),

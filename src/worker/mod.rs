@@ -96,7 +96,7 @@ fn run_on<E: Engine>(
         allocator_peak_bytes: phases.iter().filter_map(|phase| phase.allocator_peak_bytes).max(),
         device_peak_bytes: None,
         peak_block,
-        engine: Some(record::engine(facts)),
+        engine: Some(facts),
         phases,
         markers,
         synthetic,

@@ -3,7 +3,7 @@
 use crate::archive::{builtin as stored, protocol};
 use crate::checkpoint::encoding::Dtype;
 use crate::engine::routing::largest;
-use crate::engine::{EngineFacts, EngineKind, Scores};
+use crate::engine::{EngineKind, Scores};
 use crate::model::arm::{Arm, Builtin, Logits};
 use crate::model::markers::{AttentionTally, HeadTally, ScanTally};
 
@@ -37,23 +37,11 @@ pub fn builtin(builtin: &Builtin) -> stored::Builtin {
     }
 }
 
-pub fn precision(dtype: Dtype) -> stored::Precision {
+fn precision(dtype: Dtype) -> stored::Precision {
     match dtype {
         Dtype::F32 => stored::Precision::F32,
         Dtype::F16 => stored::Precision::F16,
         Dtype::Bf16 => stored::Precision::Bf16,
-    }
-}
-
-pub fn engine(facts: EngineFacts) -> protocol::EngineFacts {
-    protocol::EngineFacts {
-        name: facts.name,
-        version: facts.version,
-        device: facts.device,
-        memory_limit_bytes: facts.memory_limit_bytes,
-        cache_limit_bytes: facts.cache_limit_bytes,
-        working_set_bytes: facts.working_set_bytes,
-        max_buffer_bytes: facts.max_buffer_bytes,
     }
 }
 

@@ -1,6 +1,5 @@
 //! Which buffers are the peak, how each grows, and what another arm or another length changes.
 
-pub mod remedies;
 mod shapes;
 
 use serde::Serialize;
@@ -9,11 +8,16 @@ use super::cells::Cell;
 use super::figures::{ABOVE, ALLOCATOR_PEAK, DEVICE_PEAK, PROCESS_PEAK};
 use crate::archive::key::CellKey;
 use crate::archive::plan::Class;
-use crate::archive::trace::{Origin, Source, Trace, TracedCell};
-use remedies::Remedy;
+use crate::archive::trace::{Source, Trace, TracedCell};
+use crate::arms::{
+    self,
+    remedy::{Remedy, Symptom},
+};
 
 /// A buffer with a smaller share of the peak is not missed when it goes.
 const TELLING_SHARE: f64 = 0.02;
+/// One with a smaller share than this is not worth a sweep to remedy.
+const REMEDIED_SHARE: f64 = 0.08;
 
 #[derive(Serialize)]
 pub struct Explanation<'a> {
@@ -21,6 +25,8 @@ pub struct Explanation<'a> {
     pub untraced: Vec<Untraced<'a>>,
     pub takeovers: Vec<Takeover>,
     pub differences: Vec<Difference>,
+    #[serde(skip)]
+    pub methods: Vec<String>,
 }
 
 #[derive(Serialize)]
@@ -94,24 +100,6 @@ pub struct Gone {
     pub bytes_now: u64,
 }
 
-impl Origin {
-    /// Its name, with its line if it has one.
-    pub fn words(&self) -> String {
-        let file = self.site.as_ref().and_then(|site| site.rsplit('/').next());
-        file.map_or(self.name.clone(), |file| format!("{file} in {}", self.name))
-    }
-}
-
-impl Trace {
-    pub fn process_bytes(&self) -> u64 {
-        self.peak_bytes + self.weights_bytes + self.runtime_bytes
-    }
-
-    fn source(&self, origin: &Origin) -> Option<&Source> {
-        self.sources.iter().find(|source| source.origin == *origin)
-    }
-}
-
 impl HeldBuffer<'_> {
     pub fn words(&self) -> String {
         self.source.origin.words()
@@ -136,6 +124,7 @@ impl<'a> Explanation<'a> {
             untraced: Vec::new(),
             takeovers: Vec::new(),
             differences: Vec::new(),
+            methods: arms::methods(traced),
         };
         for own in traced {
             let same_arm = traced.iter().filter(|it| it.cell.arm_label() == own.cell.arm_label());
@@ -209,18 +198,35 @@ impl<'a> ExplainedCell<'a> {
             measured_bytes,
             unaccounted_bytes: measured_bytes
                 .map(|bytes| (bytes as i64).saturating_sub(trace.peak_bytes as i64)),
-            remedy: remedies::of(own.spec.as_deref(), own.cell.tokens, trace, &buffers),
+            remedy: symptom(own.cell.tokens, trace, &buffers)
+                .and_then(|it| arms::recorded(own.spec.as_deref()).remedy(&it)),
             buffers,
             trace,
         }
     }
 }
 
+/// Of the largest buffer that is no cache.
+fn symptom(tokens: usize, trace: &Trace, buffers: &[HeldBuffer]) -> Option<Symptom> {
+    let buffer = buffers.iter().find(|it| !it.is_cache && it.share >= REMEDIED_SHARE)?;
+    let spans_the_prompt = |size: &&u64| size.abs_diff(tokens as u64) <= 1;
+    Some(Symptom {
+        tokens,
+        place: format!("{} {}", buffer.name, buffer.site.unwrap_or_default()).to_lowercase(),
+        is_square: match buffer.growth {
+            Some(growth) => growth == Class::Quadratic,
+            None => buffer.shape.iter().filter(spans_the_prompt).count() > 1,
+        },
+        is_logits: buffer.shape.last().copied() == trace.vocabulary
+            && buffer.shape.iter().rev().skip(1).any(|size| *size > 1),
+    })
+}
+
 /// By the figure that is nearest to what a trace counts.
 fn measured_above_the_weights(cell: &Cell, trace: &Trace) -> Option<u64> {
     let less =
         |figure, floor: u64| Some((cell.figure(figure)?.median as u64).saturating_sub(floor));
-    if trace.engine.device.contains("CUDA") {
+    if trace.is_apart_from_the_host() {
         return less(&DEVICE_PEAK, trace.weights_bytes);
     }
     less(&ALLOCATOR_PEAK, trace.weights_bytes)

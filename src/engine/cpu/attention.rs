@@ -12,8 +12,8 @@ use super::rowwise::{exp, reduce};
 use super::simd::Level;
 use super::tensor::{Tensor, with_buffer};
 use crate::checkpoint::network::AttentionShape;
-use crate::engine::dry::ledger::Label;
 use crate::engine::{Attended, Scores};
+use crate::predict::ledger::Label;
 
 const KEY_TILE: usize = 256;
 

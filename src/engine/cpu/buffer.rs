@@ -7,7 +7,7 @@ use anyhow::{Result, anyhow};
 use rayon::prelude::*;
 
 use super::Cpu;
-use crate::engine::dry::ledger::{Element, Entry, Label, bytes_of};
+use crate::predict::ledger::{Element, Entry, Label, bytes_of};
 use crate::units;
 
 /// Empty in a dry run.
@@ -40,7 +40,7 @@ impl Cpu {
             return Ok(Buffer { values: Vec::new(), _entry: Some(entry) });
         }
         let bytes = bytes_of(shape, element);
-        let len = usize::try_from(bytes / size_of::<T>() as u128).unwrap_or(usize::MAX);
+        let len = usize::try_from(bytes / size_of::<T>() as u64).unwrap_or(usize::MAX);
         let values = bytemuck::try_zeroed_vec(len).map_err(|()| {
             let size = units::signed_size(bytes as f64);
             anyhow!(

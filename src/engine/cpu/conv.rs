@@ -9,7 +9,7 @@ use super::rowwise::silu;
 use super::simd::Level;
 use super::tensor::{Tensor, with_buffer};
 use super::{Cpu, Vector};
-use crate::engine::dry::ledger::Label;
+use crate::predict::ledger::Label;
 
 /// The channels of one task.
 const TILE: usize = 1024;

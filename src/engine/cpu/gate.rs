@@ -7,7 +7,7 @@ use super::packed::Packed;
 use super::tensor::edit_rows;
 use super::{Cpu, gemm, rowwise};
 use crate::engine::Gate;
-use crate::engine::dry::ledger::Label;
+use crate::predict::ledger::Label;
 
 /// x · kind(input · weightᵀ), in place. Both `x` and `input` have `tokens` rows.
 pub fn by_projection<T: Float, U: Float>(

@@ -11,8 +11,8 @@ use super::tensor::edit_rows;
 use super::{Cpu, rowwise};
 use crate::checkpoint::network::Mlp;
 use crate::engine::Gate;
-use crate::engine::dry::ledger::Label;
 use crate::engine::routing::Routes;
+use crate::predict::ledger::Label;
 
 /// The routes computed together. It bounds the experts' workspace, whatever the routing.
 const BATCH_ROWS: usize = 384;

@@ -25,13 +25,13 @@ use std::ops::Range;
 
 use anyhow::Result;
 
-use super::dry::ledger::{Element, Entry, Label, Ledger};
 use super::routing::{self, Routes};
 use super::{AllocatorReading, Attended, AttentionInput, Engine, EngineFacts, Gate, ScanInput};
 use crate::checkpoint::encoding::Dtype;
 use crate::checkpoint::network::{AttentionShape, Mlp, Routing};
 use crate::checkpoint::rotary::Rotary;
 use crate::checkpoint::stored::{Floats, StoredMatrix, StoredVector};
+use crate::predict::ledger::{Element, Entry, Label, Ledger};
 use crate::probe::{allocator, host};
 use buffer::Buffer;
 use gemm::kernel::Shortcuts;
@@ -139,7 +139,7 @@ impl Engine for Cpu {
 
     fn allocator(&self) -> Result<AllocatorReading> {
         Ok(match &self.ledger {
-            Some(ledger) => ledger.reading(),
+            Some(_) => AllocatorReading::default(),
             None => AllocatorReading {
                 peak_bytes: allocator::peak(),
                 active_bytes: allocator::active(),

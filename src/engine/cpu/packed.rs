@@ -20,7 +20,7 @@ use super::simd::Level;
 use super::unpack::{self, Words};
 use crate::checkpoint::encoding::{Dtype, Encoding, MXFP4_GROUP};
 use crate::checkpoint::stored::StoredMatrix;
-use crate::engine::dry::ledger::{Element, Label};
+use crate::predict::ledger::{Element, Label};
 
 const BAND: usize = 256;
 const TASKS_EACH: usize = 3;

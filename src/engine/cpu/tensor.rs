@@ -6,7 +6,7 @@ use rayon::prelude::*;
 use super::Cpu;
 use super::buffer::Buffer;
 use super::float::{Bf16, Float, convert};
-use crate::engine::dry::ledger::{Element, Label};
+use crate::predict::ledger::{Element, Label};
 
 pub struct Tensor {
     pub(super) values: Values,

@@ -10,8 +10,8 @@ use super::array::Array;
 use super::array::op::{Op, Unary};
 use crate::checkpoint::network::AttentionShape;
 use crate::checkpoint::rotary::Rotary;
-use crate::engine::dry::ledger::{Element, Label};
 use crate::engine::{Attended, AttentionInput, Device, Engine, Scores};
+use crate::predict::ledger::{Element, Label};
 
 /// The head sizes for which Metal fuses attention over a prompt.
 const FUSED_HEAD_SIZES: [usize; 3] = [64, 80, 128];

@@ -6,8 +6,8 @@ use super::array::Array;
 use super::array::op::{Binary, Op, Unary};
 use super::weights::Matrix;
 use crate::checkpoint::network::Mlp;
-use crate::engine::dry::ledger::Label;
 use crate::engine::routing::Routes;
+use crate::predict::ledger::Label;
 
 pub fn feed_forward(x: &Array, mlp: &Mlp<Matrix>, experts: Option<&Array>) -> Result<Array> {
     let up = mlp.up.apply(x, experts)?;

@@ -14,8 +14,6 @@ use std::ops::Range;
 
 use anyhow::Result;
 
-use super::dry::graph::Graph;
-use super::dry::ledger::{Element, Label, Ledger};
 use super::routing::{self, Routes};
 use super::{
     AllocatorReading, Attended, AttentionInput, Device, Engine, EngineFacts, Gate, ScanInput,
@@ -24,6 +22,8 @@ use crate::checkpoint::encoding::Dtype;
 use crate::checkpoint::network::{AttentionShape, Mlp, Routing};
 use crate::checkpoint::rotary::Rotary;
 use crate::checkpoint::stored::{Floats, StoredMatrix, StoredVector};
+use crate::predict::ledger::{Element, Label, Ledger};
+use crate::predict::replay::Graph;
 use array::op::{Op, Unary};
 use array::{Array, Backend};
 use weights::Matrix;
@@ -83,7 +83,7 @@ impl Engine for Mlx {
         match &self.backend {
             #[cfg(feature = "mlx")]
             Backend::Native => runtime::allocator(),
-            Backend::Dry(graph) => Ok(graph.ledger.reading()),
+            Backend::Dry(_) => Ok(AllocatorReading::default()),
         }
     }
 

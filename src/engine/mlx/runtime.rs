@@ -71,7 +71,7 @@ pub fn facts(device: Device) -> Result<EngineFacts> {
     Ok(EngineFacts {
         name: "mlx".into(),
         version: version()?,
-        device: if device == Device::Metal { "Metal" } else { "CPU" }.into(),
+        device: device.name().into(),
         memory_limit_bytes: Some(read(sys::mlx_get_memory_limit)?),
         cache_limit_bytes: Some(cache_limit),
         working_set_bytes: device_size(WORKING_SET),
@@ -141,7 +141,7 @@ fn device_size(key: &CStr) -> Option<u64> {
 #[test]
 fn an_error_carries_the_text_that_mlx_gave_it() {
     use super::array::Backend;
-    use crate::engine::dry::ledger::Element;
+    use crate::predict::ledger::Element;
 
     start().unwrap();
     let matrix = Backend::Native.zeros(&[2, 3], Element::F32).unwrap();

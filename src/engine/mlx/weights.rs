@@ -8,7 +8,7 @@ use super::array::op::{Op, Packing};
 use crate::checkpoint::encoding::{Dtype, Encoding, MXFP4_GROUP};
 use crate::checkpoint::stored::StoredMatrix;
 use crate::engine::Device;
-use crate::engine::dry::ledger::{Element, Label};
+use crate::predict::ledger::{Element, Label};
 
 const CONVERTED: Label = Label::activations("weights in the activations' type");
 

@@ -10,16 +10,23 @@ use toml::{Spanned, Value};
 use super::source::{self, Field, Source};
 use crate::archive::key::CONCURRENCY;
 use crate::archive::plan::{Api, ArmPlan, Assertions, Class, Runner, Server};
-use crate::sweep::arms::ArmSettings;
-use crate::sweep::arms::options::position;
-use crate::sweep::arms::revision::RevisionSettings;
+use crate::spelling::{position, suggestion};
+use crate::sweep::arm::ArmSettings;
 use crate::sweep::parameters;
+use crate::sweep::revision::RevisionSettings;
 use crate::{limits, units};
 
 const READY_TIMEOUT_SECONDS: f64 = 600.0;
 
+const OF_ANY_ARM: &str =
+    "name builtin command server env require forbid compare_output max_peak max_growth rev build";
+const OF_A_SERVER: &str = "ready ready_timeout api body warmup concurrency requests settle served_model api_key api_key_env";
+
+/// Every key of an arm, with its value. Those of no other use are the options of a `builtin`.
+pub type Keys = BTreeMap<String, Spanned<Value>>;
+
+/// The keys of any arm.
 #[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
 pub struct ArmFile {
     name: Option<String>,
     builtin: Field,
@@ -36,94 +43,36 @@ pub struct ArmFile {
     max_growth: Field,
     rev: Field,
     build: Option<Vec<Spanned<Value>>>,
-
-    engine: Field,
-    dtype: Field,
-    chunk_size: Field,
-    window: Field,
-    cache_limit: Field,
-    scores: Field,
-    logits: Field,
-    attention: Field,
-    step: Field,
-    device: Field,
-    python: Field,
-    trust_remote_code: Field,
-
-    ready: Field,
-    ready_timeout: Field,
-    api: Field,
-    body: Field,
-    warmup: Field,
-    concurrency: Field,
-    requests: Field,
-    settle: Field,
-    served_model: Field,
-    api_key: Field,
-    api_key_env: Field,
 }
 
-impl ArmFile {
-    /// The keys that stand for options after a built-in arm's name.
-    fn options(&self) -> [(&'static str, &Field); 12] {
-        [
-            ("engine", &self.engine),
-            ("dtype", &self.dtype),
-            ("chunk_size", &self.chunk_size),
-            ("window", &self.window),
-            ("cache_limit", &self.cache_limit),
-            ("scores", &self.scores),
-            ("logits", &self.logits),
-            ("attention", &self.attention),
-            ("step", &self.step),
-            ("device", &self.device),
-            ("python", &self.python),
-            ("trust_remote_code", &self.trust_remote_code),
-        ]
-    }
-
-    fn refuse_keys_of_other_kinds(&self, source: &Source) -> Result<()> {
-        let of_server = [
-            &self.ready,
-            &self.ready_timeout,
-            &self.api,
-            &self.body,
-            &self.warmup,
-            &self.concurrency,
-            &self.requests,
-            &self.settle,
-            &self.served_model,
-            &self.api_key,
-            &self.api_key_env,
-        ];
-        let groups = [
-            (&self.options().map(|(_, field)| field)[..], self.builtin.is_some(), "a `builtin`"),
-            (&of_server, self.server.is_some(), "a `server`"),
-        ];
-        for (fields, allowed, kind) in groups {
-            if let Some(stray) = fields.iter().copied().flatten().next().filter(|_| !allowed) {
-                bail!("{}: only {kind} arm takes this key", source.place(stray.span()));
-            }
-        }
-        Ok(())
-    }
-}
-
-pub fn read(source: &Source, spanned: &Spanned<ArmFile>) -> Result<ArmSettings> {
+pub fn read(source: &Source, spanned: &Spanned<ArmFile>, mut keys: Keys) -> Result<ArmSettings> {
     let (file, place) = (spanned.get_ref(), source.place(spanned.span()));
-    file.refuse_keys_of_other_kinds(source)?;
+    keys.retain(|key, _| !OF_ANY_ARM.split(' ').any(|it| it == key));
+    for (key, value) in &keys {
+        let (place, is_of_a_server) =
+            (source.place(value.span()), OF_A_SERVER.split(' ').any(|it| it == key));
+        ensure!(
+            !is_of_a_server || file.server.is_some(),
+            "{place}: only a `server` arm takes this key"
+        );
+        let nearest = suggestion(key, OF_ANY_ARM.split(' ').chain(OF_A_SERVER.split(' ')));
+        ensure!(
+            is_of_a_server || file.builtin.is_some(),
+            "{place}: only a `builtin` arm has options, and any other has no key `{key}`: {nearest}"
+        );
+    }
     let outside = |runner| {
         let name =
             file.name.clone().with_context(|| format!("{place}: this arm needs a `name`"))?;
         anyhow::Ok(ArmSettings::new(ArmPlan::new(name, runner)))
     };
     let mut arm = match (&file.builtin, &file.command, &file.server) {
-        (Some(name), None, None) => provided(source, file, name)?,
+        (Some(name), None, None) => provided(source, &keys, name)?,
         (None, Some(words), None) if !words.is_empty() => {
             outside(Runner::Command(source.templates(words)?))?
         }
         (None, None, Some(words)) if !words.is_empty() => {
-            outside(Runner::Server(server(source, file, words)?))?
+            outside(Runner::Server(server(source, &keys, words)?))?
         }
         _ => bail!(
             "{place}: an arm needs exactly one of `builtin`, `command` and `server`, not empty"
@@ -143,7 +92,7 @@ pub fn read(source: &Source, spanned: &Spanned<ArmFile>) -> Result<ArmSettings> 
     arm.plan.forbid = patterns(&file.forbid)?;
     arm.plan.compare_output = file.compare_output.unwrap_or(true);
     arm.plan.assertions = assertions(source, file)?;
-    if let Some(counts) = &file.concurrency {
+    if let Some(counts) = keys.get("concurrency") {
         let axis = parameters::checked(CONCURRENCY, source::one_or_many(counts.get_ref())?);
         let (_, counts) = axis.with_context(|| source.place(counts.span()))?;
         arm.concurrency =
@@ -166,12 +115,12 @@ pub fn read(source: &Source, spanned: &Spanned<ArmFile>) -> Result<ArmSettings> 
     Ok(arm)
 }
 
-fn provided(source: &Source, file: &ArmFile, name: &Spanned<Value>) -> Result<ArmSettings> {
+fn provided(source: &Source, options: &Keys, name: &Spanned<Value>) -> Result<ArmSettings> {
     source.template(name)?;
     let mut arm = source.value(name, ArmSettings::parse)?;
-    for (key, field) in file.options() {
-        let Some((value, spec)) = field.as_ref().zip(arm.spec.as_mut()) else { continue };
-        spec.options.push((key.into(), source.template(value)?));
+    for (key, value) in options {
+        let text = source.template(value)?;
+        arm.spec.iter_mut().for_each(|spec| spec.add(key, &text));
         arm.check_spec().with_context(|| source.place(value.span()))?;
     }
     Ok(arm)
@@ -188,12 +137,13 @@ fn assertions(source: &Source, file: &ArmFile) -> Result<Assertions> {
     })
 }
 
-fn server(source: &Source, file: &ArmFile, words: &[Spanned<Value>]) -> Result<Server> {
+fn server(source: &Source, keys: &Keys, words: &[Spanned<Value>]) -> Result<Server> {
+    let field = |key: &str| keys.get(key).cloned();
     let path = |text: &str| {
         ensure!(text.starts_with('/'), "`ready` is a path on the server, like /health");
         Ok(text.to_owned())
     };
-    let body = file.body.as_ref().map(|body| {
+    let body = keys.get("body").map(|body| {
         source.template(body)?;
         let fields = serde_json::to_value(body.get_ref())?.as_object().cloned();
         fields.with_context(|| {
@@ -217,22 +167,23 @@ fn server(source: &Source, file: &ArmFile, words: &[Spanned<Value>]) -> Result<S
         std::env::var(name)
             .with_context(|| format!("set the variable {name} to the server's API key"))
     };
-    let seconds =
-        |field| anyhow::Ok(source.field(field, units::parse_duration)?.map(|it| it.as_secs_f64()));
+    let seconds = |key| {
+        anyhow::Ok(source.field(&field(key), units::parse_duration)?.map(|it| it.as_secs_f64()))
+    };
     Ok(Server {
         command: source.templates(words)?,
-        ready: source.field(&file.ready, path)?,
-        ready_timeout_seconds: seconds(&file.ready_timeout)?.unwrap_or(READY_TIMEOUT_SECONDS),
-        api: source.field(&file.api, api)?.unwrap_or(Api::Completion),
+        ready: source.field(&field("ready"), path)?,
+        ready_timeout_seconds: seconds("ready_timeout")?.unwrap_or(READY_TIMEOUT_SECONDS),
+        api: source.field(&field("api"), api)?.unwrap_or(Api::Completion),
         body: body.transpose()?.unwrap_or_default(),
         warmup: source
-            .field(&file.warmup, |text| text.parse().context("`warmup` is true or false"))?
+            .field(&field("warmup"), |text| text.parse().context("`warmup` is true or false"))?
             .unwrap_or(true),
-        requests: source.field(&file.requests, requests)?,
-        settle_seconds: seconds(&file.settle)?,
-        served_model: file.served_model.as_ref().map(|name| source.template(name)).transpose()?,
+        requests: source.field(&field("requests"), requests)?,
+        settle_seconds: seconds("settle")?,
+        served_model: keys.get("served_model").map(|name| source.template(name)).transpose()?,
         api_key: source
-            .field(&file.api_key, |key| Ok(key.to_owned()))?
-            .or(source.field(&file.api_key_env, from_variable)?),
+            .field(&field("api_key"), |key| Ok(key.to_owned()))?
+            .or(source.field(&field("api_key_env"), from_variable)?),
     })
 }

@@ -10,13 +10,13 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Deserialize;
 use toml::{Spanned, Value};
 
-use super::arms::builtin::Tuning;
-use super::arms::options::choice;
 use super::parameters::{self, Axes};
-use super::placeholders::suggestion;
 use super::settings::{PromptSettings, Settings};
+use crate::arms::Shared;
+use crate::arms::builtin::Tuning;
+use crate::spelling::{choice, suggestion};
 use crate::{files, units};
-use arm::ArmFile;
+use arm::{ArmFile, Keys};
 use source::{Field, Source};
 
 const PROMPT_GENERATE: usize = 128;
@@ -48,6 +48,13 @@ struct PlanFile {
     prompt: Vec<Spanned<PromptFile>>,
 }
 
+/// The same file, for the keys of its arms, which depend on each arm's kind.
+#[derive(Deserialize)]
+struct ArmTables {
+    #[serde(default)]
+    arm: Vec<Keys>,
+}
+
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct PromptFile {
@@ -69,6 +76,7 @@ pub fn read(path: &Path, flags: &Axes) -> Result<Settings> {
     let mut plan: PlanFile = toml::from_str(&source.text).map_err(|error| {
         anyhow!("{}: {}", source.place(error.span().unwrap_or(0..0)), explain(error.message()))
     })?;
+    let tables: ArmTables = toml::from_str(&source.text)?;
     if let Some(list) = plan.generate.take_if(|generate| generate.get_ref().is_array()) {
         plan.parameters.insert("generate".into(), list);
     }
@@ -89,16 +97,23 @@ pub fn read(path: &Path, flags: &Axes) -> Result<Settings> {
         admission: plan.admission,
         explain: plan.explain,
         prompt_file: plan.prompt_file.map(|file| folder.join(file)),
-        tuning: Tuning {
-            engine: source.field(&plan.engine, |text| choice(text, "an engine"))?,
-            dtype: source.field(&plan.dtype, |text| choice(text, "a dtype"))?,
-            chunk_size: source.field(&plan.chunk_size, units::parse_tokens)?,
-            window: source.field(&plan.window, units::parse_tokens)?,
-            cache_limit: source.field(&plan.cache_limit, units::parse_size)?,
+        shared: Shared {
+            tuning: Tuning {
+                engine: source.field(&plan.engine, |text| choice(text, "an engine"))?,
+                dtype: source.field(&plan.dtype, |text| choice(text, "a dtype"))?,
+                chunk_size: source.field(&plan.chunk_size, units::parse_tokens)?,
+                window: source.field(&plan.window, units::parse_tokens)?,
+                cache_limit: source.field(&plan.cache_limit, units::parse_size)?,
+            },
+            python: plan.python,
         },
-        python: plan.python,
         parameters,
-        arms: plan.arm.iter().map(|it| arm::read(&source, it)).collect::<Result<_>>()?,
+        arms: plan
+            .arm
+            .iter()
+            .zip(tables.arm)
+            .map(|(it, keys)| arm::read(&source, it, keys))
+            .collect::<Result<_>>()?,
         prompts: prompts.collect::<Result<_>>()?,
         ..Settings::default()
     })

@@ -6,7 +6,8 @@ use std::path::Path;
 use anyhow::{Context, Result, bail};
 use toml::{Spanned, Value};
 
-use crate::sweep::placeholders::{self, suggestion};
+use crate::spelling::suggestion;
+use crate::sweep::placeholders;
 
 /// A value that may be written as a number or a string, as flags are.
 pub type Field = Option<Spanned<Value>>;

@@ -26,7 +26,7 @@ use crate::engine::cpu::grid::{Grid, View};
 use crate::engine::cpu::rowwise::{l2_norm, sigmoid};
 use crate::engine::cpu::simd::Level;
 use crate::engine::cpu::tensor::Tensor;
-use crate::engine::dry::ledger::Label;
+use crate::predict::ledger::Label;
 
 /// The rows of U that are substituted one by one. A matrix product brings in all earlier rows.
 const SOLVED_TOGETHER: usize = 24;

@@ -15,8 +15,8 @@ use super::grid::View;
 use super::simd::Level;
 use super::tensor::{Tensor, Values, with_buffer};
 use super::{Cpu, gemm};
-use crate::engine::dry::ledger::Label;
 use crate::engine::{ScanInput, ScanRule};
+use crate::predict::ledger::Label;
 use steps::Steps;
 
 pub struct Scan {

@@ -9,8 +9,8 @@ use std::rc::Rc;
 
 use anyhow::Result;
 
-use crate::engine::dry::graph::{Graph, Node};
-use crate::engine::dry::ledger::{Element, Label, Shape};
+use crate::predict::ledger::{Element, Label, Shape};
+use crate::predict::replay::{Graph, Node};
 use op::{Binary, Op, Span, Unary};
 
 /// Where arrays are made.
@@ -111,7 +111,7 @@ impl Backend {
             }
             Self::Dry(graph) => {
                 let inputs = inputs.iter().filter_map(|input| input.node()).cloned().collect();
-                Handle::Dry(graph.lazy(op, inputs, shape.clone(), element))
+                Handle::Dry(graph.lazy(op.primitive(), inputs, shape.clone(), element.into()))
             }
         };
         Ok(Array { shape, element, handle })
@@ -124,7 +124,7 @@ impl Backend {
                 native::evaluate(&arrays.iter().filter_map(|it| it.native()).collect::<Vec<_>>())?
             }
             Self::Dry(graph) => {
-                graph.evaluate(arrays.iter().filter_map(|array| array.node()).map(Rc::as_ref))
+                graph.evaluate(arrays.iter().filter_map(|array| array.node()).cloned().collect())
             }
         }
         Ok(())

@@ -10,8 +10,8 @@ use mlx_rs::{Array, Dtype, Stream};
 use mlx_sys as sys;
 
 use super::op::{Binary, Op, Packing, Span, Unary};
-use crate::engine::dry::ledger::Element;
 use crate::engine::mlx::runtime::check;
+use crate::predict::ledger::Element;
 
 const ABSENT: sys::mlx_array = sys::mlx_array { ctx: std::ptr::null_mut() };
 

@@ -3,7 +3,8 @@
 use std::ops::Range;
 
 use super::Array;
-use crate::engine::dry::ledger::{Element, Shape};
+use crate::predict::ledger::{Element, Shape};
+use crate::predict::primitive::Primitive;
 
 #[derive(Clone, Copy)]
 pub enum Unary {
@@ -101,12 +102,23 @@ pub enum Op {
 }
 
 impl Op {
-    /// Whether the result can lie in its input's buffer.
-    pub fn is_view(&self) -> bool {
-        matches!(
-            self,
-            Self::Reshape(_) | Self::Transpose(_) | Self::Slice { .. } | Self::Contiguous
-        )
+    /// What it does to memory.
+    pub(super) fn primitive(&self) -> Primitive {
+        match self {
+            Self::Unary(_) | Self::Binary(_) | Self::Select | Self::Cast(_) => {
+                Primitive::Elementwise
+            }
+            Self::Softmax | Self::Update { .. } => Primitive::OverFirstInput,
+            Self::CumulativeSum { .. } => Primitive::Scan,
+            Self::RmsNorm { .. } => Primitive::Norm,
+            Self::Contiguous => Primitive::Contiguous,
+            Self::Reshape(_) => Primitive::Reshape,
+            Self::Transpose(axes) => Primitive::Transpose(axes.clone()),
+            Self::Slice { .. } => Primitive::Slice,
+            Self::Matmul => Primitive::Matmul,
+            Self::Convolve => Primitive::Convolution,
+            _ => Primitive::Kernel,
+        }
     }
 
     pub(super) fn shape(&self, inputs: &[&Array]) -> Shape {

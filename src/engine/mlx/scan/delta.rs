@@ -4,10 +4,10 @@ use anyhow::Result;
 
 use super::{BLOCK_INPUTS, Block, COLS, ROWS};
 use crate::checkpoint::network::DeltaShape;
-use crate::engine::dry::ledger::{Element, Label};
 use crate::engine::mlx::Mlx;
 use crate::engine::mlx::array::Array;
 use crate::engine::{Engine, L2_NORM_EPS};
+use crate::predict::ledger::{Element, Label};
 
 /// The rows of the triangular system that are solved together. MLX has no solver on Metal.
 const TILE: usize = 64;

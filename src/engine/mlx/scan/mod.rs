@@ -14,8 +14,8 @@ use super::Mlx;
 use super::array::Array;
 use super::array::op::{Binary, Span, Unary};
 use crate::checkpoint::network::{DeltaShape, SsdShape};
-use crate::engine::dry::ledger::{Element, Label};
 use crate::engine::{ScanInput, ScanRule};
+use crate::predict::ledger::{Element, Label};
 
 const BLOCK_INPUTS: Label = Label::scan("a block's inputs");
 const BLOCK_OUTPUTS: Label = Label::scan("a block's outputs");

@@ -4,8 +4,8 @@ use anyhow::Result;
 
 use super::Block;
 use crate::checkpoint::network::SsdShape;
-use crate::engine::dry::ledger::Label;
 use crate::engine::mlx::array::Array;
+use crate::predict::ledger::Label;
 
 /// The outputs, and the state after them.
 pub fn block(block: &Block, shape: SsdShape, d: &Array, before: &Array) -> Result<(Array, Array)> {

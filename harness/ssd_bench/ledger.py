@@ -1,0 +1,134 @@
+"""What a traced run did, in the form that `src/predict` reads."""
+
+import functools
+import json
+import os
+import re
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from types import FrameType
+from typing import NamedTuple
+
+from . import protocol
+
+PACKAGE_FOLDER = os.path.dirname(__file__) + os.sep
+Answer = dict[str, object]
+
+
+class Workload(NamedTuple):
+    """What is asked of an arm, as in `src/predict/mod.rs`."""
+
+    tokens: int
+    generate: int
+
+
+class Place(NamedTuple):
+    """The module that is running, with `*` for each number in its path, and its layer."""
+
+    name: str = ""
+    layer: int | None = None
+
+    @staticmethod
+    def of(path: str) -> "Place":
+        numbers = [int(part) for part in path.split(".") if part.isdigit()]
+        return Place(re.sub(r"(?<![^.])\d+(?![^.])", "*", path), next(iter(numbers), None))
+
+
+class Kind(NamedTuple):
+    name: str
+    site: str
+    dtype: str
+    shape: tuple[int, ...]
+    bytes: int
+    purpose: str
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.kinds: dict[Kind, int] = {}
+        # The kind's number and the layer of each buffer. A buffer's number is its index plus one.
+        self.buffers: list[tuple[int, int | None]] = []
+        # A buffer's number when it is made, and the negative of that when it is freed.
+        self.events: list[int] = []
+        self.weights: set[int] = set()
+        # The numbers of the kinds that turned out to be a recurrent state.
+        self.states: set[int] = set()
+
+    def make(self, kind: Kind, layer: int | None) -> int:
+        return self.make_again(self.kinds.setdefault(kind, len(self.kinds)), layer)
+
+    def make_again(self, kind_number: int, layer: int | None) -> int:
+        self.buffers.append((kind_number, layer))
+        self.events.append(len(self.buffers))
+        return len(self.buffers)
+
+    def free(self, buffer: int) -> None:
+        self.events.append(-buffer)
+
+    def keep_net_effect(self, start: int) -> None:
+        """Of the events from `start` on, keeps only what they leave changed, the frees first."""
+        later = set(self.events[start:])
+        self.events[start:] = sorted(event for event in later if -event not in later)
+
+    def answer(self, **facts: object) -> Answer:
+        events = [event for event in self.events if abs(event) not in self.weights]
+        kinds = [kind._asdict() for kind in self.kinds]
+        for number in self.states:
+            kinds[number]["purpose"] = "recurrent_state"
+        return {
+            "ledger": {"kinds": kinds, "buffers": self.buffers, "events": events},
+            "facts": facts,
+        }
+
+
+def caller(library_folder: str) -> FrameType:
+    """The nearest frame outside the library and this package."""
+    frame, hidden = sys._getframe(), (library_folder + os.sep, PACKAGE_FOLDER)
+    while frame.f_back and frame.f_code.co_filename.startswith(hidden):
+        frame = frame.f_back
+    return frame
+
+
+def dtype_name(dtype: object) -> str:
+    """`bf16` for PyTorch's or MLX's `bfloat16`."""
+    name = str(dtype).rpartition(".")[2]
+    return name.replace("float", "f").replace("uint", "u").replace("int", "i")
+
+
+@functools.cache
+def site(filename: str, line: int) -> str:
+    """`file:line`, from the folder that it is imported from."""
+    folders = [folder for folder in sys.path if folder and filename.startswith(folder + os.sep)]
+    return (
+        f"{filename[len(max(folders, key=len)) + 1 :] if folders else Path(filename).name}:{line}"
+    )
+
+
+def own_memory() -> int:
+    return protocol.process_memory(os.getpid())[0]
+
+
+def describe(error: BaseException, skipped_folder: str) -> str:
+    """The error, after the last line outside `skipped_folder` and these scripts that led to it."""
+    skipped = (skipped_folder + os.sep, PACKAGE_FOLDER, "<")
+    frames = traceback.extract_tb(error.__traceback__)
+    last = next((it for it in reversed(frames) if not it.filename.startswith(skipped)), None)
+    where = f" at {site(last.filename, last.lineno or 0)}, in `{last.line}`" if last else ""
+    return f"{type(error).__name__}{where}: {' '.join(str(error).split())[:400]}"
+
+
+def serve(prepare: Callable[[], Callable[[Workload], Answer]], library_folder: str) -> None:
+    """Answers each workload on stdin with one line: a trace, or the error that kept it from one."""
+    # Libraries print to stdout too.
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    trace = None
+    for line in sys.stdin:
+        try:
+            trace = trace or prepare()
+            answer = trace(Workload(**json.loads(line)))
+        except (Exception, SystemExit) as error:  # noqa: BLE001 (a model may raise anything)
+            answer = {"error": describe(error, library_folder)}
+        print(json.dumps(answer), file=answers, flush=True)

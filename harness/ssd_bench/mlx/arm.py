@@ -1,0 +1,151 @@
+"""The `mlx-lm` arm: one sample, or dry runs from the config alone."""
+
+import argparse
+import inspect
+import os
+from collections.abc import Callable
+from typing import Any
+
+import mlx.core as mx
+
+from .. import ledger, protocol
+from .tracer import MLX_FOLDER, Recorder
+
+DTYPES = {"f32": mx.float32, "f16": mx.float16, "bf16": mx.bfloat16}
+
+
+def follow_scans(chunk: int | None, mark: Callable[[str], None]) -> None:
+    """Marks the blocks that each Mamba-2 scan builds, and sets their size, for which mlx-lm has no
+    setting."""
+    from mlx_lm.models import ssm
+
+    scan, segsum, blocks = ssm.ssm_attn, ssm.segsum, list[int]()
+    if chunk and "step" not in inspect.signature(scan).parameters:
+        raise SystemExit("this mlx-lm has no chunked scan: upgrade it, or drop `chunk`")
+
+    def counted_segsum(x: mx.array, *args: object, **kwargs: object) -> Any:
+        blocks.append(x.shape[-1])
+        return segsum(x, *args, **kwargs)
+
+    def marked_scan(*args: object, **kwargs: object) -> Any:
+        blocks.clear()
+        result = scan(*args, **kwargs | ({"step": chunk} if chunk else {}))
+        if sum(blocks) > 1:
+            form = "one block" if len(blocks) == 1 else f"{len(blocks)} chunks"
+            mark(f"mlx-lm scanned {sum(blocks)} tokens as {form} of {max(blocks)}")
+        return result
+
+    ssm.segsum, ssm.ssm_attn = counted_segsum, marked_scan
+
+
+def allocator() -> dict[str, int]:
+    figures = {
+        "allocator_peak_bytes": max(mx.get_peak_memory(), mx.get_active_memory()),
+        "allocator_active_bytes": mx.get_active_memory(),
+        "allocator_cache_bytes": mx.get_cache_memory(),
+    }
+    mx.reset_peak_memory()
+    return figures
+
+
+def load(args: argparse.Namespace, lazy: bool = False) -> Any:
+    from mlx_lm.utils import load_model
+
+    trust = {"trust_remote_code": True} if args.trust_remote_code else {}
+    read = mx.load
+
+    # mlx-lm adds 1 to some gains as it loads them, which would round in the stored type.
+    def read_and_cast(path: str) -> dict[str, mx.array]:
+        dtype, floats = DTYPES[args.dtype], DTYPES.values()
+        return {
+            key: it.astype(dtype) if it.dtype in floats else it for key, it in read(path).items()
+        }
+
+    mx.load = read_and_cast if args.dtype else read
+    model, _ = load_model(args.model, lazy=True, **trust)
+    if not lazy:
+        mx.eval(model.parameters())
+    return model
+
+
+def measure(args: argparse.Namespace) -> None:
+    phases = protocol.Phases(allocator)
+    import mlx_lm
+    from mlx.utils import tree_flatten
+    from mlx_lm.generate import generate_step, wired_limit
+    from mlx_lm.models.cache import make_prompt_cache
+
+    model, markers = load(args), protocol.Markers()
+    follow_scans(args.chunk, markers.add)
+    last_logits: list[mx.array] = []
+    weights = [array for _, array in tree_flatten(model.parameters())]
+    floats = max((it for it in weights if it.dtype in DTYPES.values()), key=lambda it: it.size)
+    options = {"prefill_step_size": args.step} if args.step else {}
+    cache = make_prompt_cache(model)
+
+    def call(ids: mx.array, cache: Any) -> mx.array:
+        logits = model(ids, cache=cache)
+        # mlx-lm evaluates only the cache, until the last token.
+        if args.logits == "all":
+            mx.eval(logits, [layer.state for layer in cache])
+            markers.add("the head ran on every position")
+        return logits
+
+    def keep_logits(_tokens: mx.array, logits: mx.array) -> mx.array:
+        last_logits[:] = [logits]
+        return logits
+
+    def feed(ids: list[int]) -> list[float]:
+        steps = generate_step(
+            mx.array(ids),
+            call,
+            max_tokens=0,
+            prompt_cache=cache,
+            logits_processors=[keep_logits],
+            **options,
+        )
+        list(steps)
+        markers.add(f"mlx-lm {mlx_lm.__version__} prefilled")
+        if args.logits == "last":
+            markers.add("the head ran on the last position")
+        return last_logits[0][0].tolist()
+
+    device = "Metal" if mx.default_device() == mx.gpu else "CPU"
+    with wired_limit(model):
+        protocol.run_sample(
+            args,
+            phases,
+            feed,
+            dtype=ledger.dtype_name(floats.dtype),
+            weights_bytes=sum(array.nbytes for array in weights),
+            engine={"name": "mlx-lm", "version": mlx_lm.__version__, "device": device},
+        )
+
+
+def prepare_dry_runs(args: argparse.Namespace) -> Any:
+    on_metal = args.device == "metal" or (args.device is None and mx.metal.is_available())
+    recorder = Recorder(on_metal)
+    from . import dry, weights
+
+    recorder.stand_in_for_kernels()
+    follow_scans(args.chunk, lambda _: None)
+    if any(args.model.glob("model*.safetensors")) and not args.bits:
+        model = load(args, lazy=True)
+    else:
+        model = weights.build(args.model, args.bits, DTYPES.get(args.dtype))
+    return dry.DryRuns(recorder, model, args).trace
+
+
+def main(words: list[str] | None = None) -> None:
+    flags = protocol.parser(__doc__)
+    flags.add_argument("--chunk", type=int, help="tokens in a block of the Mamba-2 scan")
+    flags.add_argument("--device", choices=["cpu", "metal"], help="the one that a dry run is for")
+    flags.add_argument("--bits", type=int, help="quantize a dry run's weights")
+    args = protocol.arm_flags(flags, words)
+    if args.dtype == "f32":
+        # From M5 on, MLX would round the inputs of f32 products to TF32.
+        os.environ.setdefault("MLX_ENABLE_TF32", "0")
+    if args.dry:
+        ledger.serve(lambda: prepare_dry_runs(args), MLX_FOLDER)
+    else:
+        measure(args)

@@ -1,0 +1,1 @@
+"""The `transformers` arm, and the tracer of any PyTorch program."""

@@ -1,0 +1,217 @@
+"""The `transformers` arm: one sample, one traced run, or dry runs from the config alone."""
+
+import argparse
+import inspect
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from .. import ledger, protocol
+from ..ledger import Answer, Workload, dtype_name
+from . import checkpoint, dry
+from .tracer import TORCH_FOLDER, Tracer, weights_of
+
+DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+# On a CPU, transformers expands these as it loads them.
+EXPANDED_FORMATS = ("fp8", "mxfp4")
+# The tokens of a reply beyond which a sliding window would keep a noticeable excess.
+LONG_REPLY = 64
+PAGE_BYTES = 4096
+RELEASE = f"transformers {transformers.__version__}"
+
+
+class Session:
+    """Calls the model as `generate` does: with a cache, and for the last position's logits."""
+
+    def __init__(self, model: Any, args: argparse.Namespace) -> None:
+        self.model, self.step = model, args.step
+        accepted = inspect.signature(model.forward).parameters
+        self.cache_name = next((name for name in CACHE_NAMES if name in accepted), None)
+        self.options: dict[str, object] = {"use_cache": True} if self.cache_name else {}
+        if args.logits == "last" and "logits_to_keep" in accepted:
+            self.options["logits_to_keep"] = 1
+        self.fed_tokens = 0
+
+    def feed(self, ids: list[int]) -> torch.Tensor:
+        step = self.step or len(ids)
+        for start in range(0, len(ids), step):
+            if self.fed_tokens and not self.cache_name:
+                raise SystemExit("this model keeps no cache: use --generate 1, and no `step`")
+            logits = self.feed_step(ids[start : start + step])
+        return logits
+
+    def feed_step(self, ids: list[int]) -> torch.Tensor:
+        output = self.model(input_ids=torch.tensor([ids]).to(self.model.device), **self.options)
+        if self.cache_name:
+            self.options[self.cache_name] = output[self.cache_name]
+        self.fed_tokens += len(ids)
+        # A view would keep every position's logits alive.
+        return output.logits[0, -1].to(torch.float32, copy=True)
+
+
+def options_of(args: argparse.Namespace) -> dict[str, object]:
+    options: dict[str, object] = {"trust_remote_code": args.trust_remote_code}
+    return options | ({"attn_implementation": args.attention} if args.attention else {})
+
+
+def engine_facts(device: str) -> dict[str, str]:
+    return {"name": "transformers", "version": transformers.__version__, "device": device.upper()}
+
+
+def load(args: argparse.Namespace, scratch: Path) -> Any:
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        checkpoint.prepare(args.model, scratch),
+        dtype=DTYPES.get(args.dtype, "auto"),
+        **options_of(args),
+    )
+    # Weights are mapped, and would otherwise first count when the prefill reads them.
+    for weight in model.parameters():
+        torch.empty(0, dtype=torch.uint8).set_(weight.untyped_storage())[::PAGE_BYTES].sum()
+    return model.to(args.device).eval()
+
+
+def mark_what_runs(model: Any) -> None:
+    markers, functional = protocol.Markers(), torch.nn.functional
+
+    def marking(function: Callable[..., Any], text: str) -> Callable[..., Any]:
+        def marked(first: torch.Tensor, *args: object, **kwargs: object) -> Any:
+            if first.ndim == 4:  # [batch, heads, queries, …]
+                markers.add(text)
+            return function(first, *args, **kwargs)
+
+        return marked
+
+    sdpa = functional.scaled_dot_product_attention
+    functional.scaled_dot_product_attention = marking(sdpa, "attention ran as sdpa")
+    functional.softmax = marking(functional.softmax, "attention ran as eager")
+    source = vars(sys.modules[type(model).__module__])
+    if segment_sum := source.get("segment_sum"):
+
+        def marked_scan(steps: torch.Tensor) -> Any:
+            if steps.ndim == 4:  # [batch, heads, chunks, chunk length]
+                markers.add(f"{RELEASE} scanned {steps.shape[2]} chunks of {steps.shape[3]}")
+            return segment_sum(steps)
+
+        source["segment_sum"] = marked_scan
+    if not any("Attention" in type(module).__name__ for module in model.modules()):
+        markers.add("the model has no attention")
+
+    def after_a_call(_model: Any, _args: Any, kwargs: dict[str, Any], output: Any) -> None:
+        fed, positions = kwargs["input_ids"].shape[1], output.logits.shape[1]
+        markers.add(f"{RELEASE} prefilled")
+        if positions == fed and (fed > 1 or "logits_to_keep" not in kwargs):
+            markers.add("the head ran on every position")
+        else:
+            markers.add("the head ran on the last position")
+
+    model.register_forward_hook(after_a_call, with_kwargs=True)
+
+
+def measure(args: argparse.Namespace, scratch: Path) -> None:
+    phases = protocol.Phases()
+    model = load(args, scratch)
+    mark_what_runs(model)
+    session = Session(model, args)
+
+    def device_peak() -> dict[str, int]:
+        if model.device.type != "cuda":
+            return {}
+        return {"device_peak_bytes": torch.cuda.max_memory_allocated(model.device)}
+
+    protocol.run_sample(
+        args,
+        phases,
+        lambda ids: session.feed(ids).tolist(),
+        device_peak,
+        dtype=dtype_name(model.dtype),
+        weights_bytes=sum(weights_of(model).values()),
+        engine=engine_facts(model.device.type),
+    )
+
+
+def traced(
+    tracer: Tracer,
+    model: Any,
+    args: argparse.Namespace,
+    ids: list[int],
+    steps: list[int],
+    runtime_bytes: int,
+) -> Answer:
+    """A prefill, and decoding `steps` of so many tokens. Only the last is kept whole."""
+    session = Session(model, args)
+    try:
+        with tracer:
+            session.feed(ids)
+            start = len(tracer.ledger.events)
+            for tokens in steps[:-1]:
+                session.feed(ids[-1:] * tokens)
+            tracer.ledger.keep_net_effect(start)
+            if steps:
+                session.feed(ids[-1:])
+            tracer.note_states(session.options.get(session.cache_name or ""))
+    finally:
+        tracer.remove_hooks()
+    return tracer.ledger.answer(
+        engine=engine_facts(torch.device(args.device).type),
+        weights_bytes=sum(weights_of(model).values()),
+        parameters=sum(weight.numel() for weight in model.parameters()),
+        vocabulary=model.config.get_text_config().vocab_size,
+        runtime_bytes=runtime_bytes,
+    )
+
+
+def prepare_dry_runs(args: argparse.Namespace, scratch: Path) -> Callable[[Workload], Answer]:
+    folder = checkpoint.prepare(args.model, scratch, weights=False)
+    config = transformers.AutoConfig.from_pretrained(
+        folder, trust_remote_code=args.trust_remote_code
+    )
+    quantization = vars(config).pop("quantization_config", None)
+    is_expanded = not quantization or quantization.get("quant_method") in EXPANDED_FORMATS
+    if not is_expanded or (folder / "hf_quant_config.json").exists():
+        raise SystemExit("its weights are quantized: give the config of the unquantized model")
+    unstated = torch.bfloat16 if quantization else torch.float32
+    stated = config.dtype or config.get_text_config().dtype or unstated
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(
+            config, dtype=DTYPES.get(args.dtype, stated), **options_of(args)
+        ).eval()
+    dry.fuse_attention(torch.device(args.device).type)
+    runtime_bytes = ledger.own_memory()
+
+    def dry_run(workload: Workload) -> Answer:
+        tracer = dry.DryTracer()
+        tracer.shorten(model)
+        # The tokens in between are fed at once. A sliding window lets go of them a step later.
+        between = max(0, workload.generate - 2)
+        steps = [between - 1, 1] if between > LONG_REPLY else [between] * (between > 0)
+        steps += [1] * (workload.generate > 1)
+        return traced(tracer, model, args, [0] * workload.tokens, steps, runtime_bytes)
+
+    return dry_run
+
+
+def main() -> None:
+    flags = protocol.parser(__doc__)
+    flags.add_argument("--attention", choices=["eager", "sdpa"])
+    flags.add_argument("--device", default="cpu")
+    args = protocol.arm_flags(flags, None)
+    transformers.logging.disable_progress_bar()
+    with tempfile.TemporaryDirectory() as name, torch.no_grad():
+        scratch = Path(name)
+        if args.dry:
+            ledger.serve(lambda: prepare_dry_runs(args, scratch), TORCH_FOLDER)
+        elif traces := os.environ.get("SSD_BENCH_TRACES"):
+            runtime_bytes, ids = ledger.own_memory(), json.loads(args.token_ids.read_text())
+            model = load(args, scratch)
+            answer = traced(Tracer(), model, args, ids, [1] * (args.generate - 1), runtime_bytes)
+            Path(traces, "run.json").write_text(json.dumps(answer))
+        else:
+            measure(args, scratch)

@@ -1,0 +1,123 @@
+//! What an arm is. Nothing outside this folder asks which engine an arm runs.
+
+pub mod builtin;
+mod mlx_lm;
+pub mod own;
+pub mod python;
+pub mod remedy;
+pub mod spec;
+pub mod subject;
+mod transformers;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use crate::archive::manifest::ArmFacts;
+use crate::archive::plan::ArmPlan;
+use crate::archive::trace::{Trace, TracedCell};
+use crate::checkpoint::source::Need;
+use crate::predict::DryRuns;
+use crate::spelling::position;
+use builtin::Tuning;
+use remedy::{Remedy, Symptom};
+use spec::Spec;
+use subject::Subject;
+
+type Reader = fn(&Spec, &Shared) -> Result<Box<dyn Arm>>;
+
+/// Every arm that this tool provides.
+const PROVIDED: [(&str, Reader); 6] = [
+    ("quadratic", builtin::read),
+    ("chunked", builtin::read),
+    ("streamed", builtin::read),
+    ("chunked-lazy", builtin::read),
+    ("transformers", transformers::read),
+    ("mlx-lm", mlx_lm::read),
+];
+
+/// What a command or a plan sets for all its arms. An arm's own options outrank it.
+#[derive(Clone, Default, clap::Args)]
+pub struct Shared {
+    #[command(flatten)]
+    pub tuning: Tuning,
+    /// The interpreter of the transformers and mlx-lm arms [default: python3]
+    #[arg(long, value_name = "PATH")]
+    pub python: Option<String>,
+}
+
+pub type Variables = BTreeMap<String, String>;
+
+/// Where an arm's processes start, and with which variables.
+#[derive(Clone)]
+pub struct Place {
+    pub folder: PathBuf,
+    pub env: Variables,
+}
+
+impl Place {
+    /// A program, from this folder and on this `PATH`.
+    pub fn find(&self, program: &str) -> Option<PathBuf> {
+        let search = self.env.get("PATH").map(Into::into).or_else(|| std::env::var_os("PATH"));
+        which::which_in(program, search, &self.folder).ok()
+    }
+}
+
+/// An arm with its options read.
+pub trait Arm {
+    /// As `--arms` would take it, if this tool provides it.
+    fn spec(&self) -> Option<&Spec>;
+
+    /// How much of the model its samples read, beyond what their placeholders show.
+    fn need(&self) -> Option<Need>;
+
+    /// Finds its engine, or says how to get it. This comes before any download of a model.
+    /// It `will_run` samples, or only dry runs.
+    fn find_engine(&mut self, place: &Place, will_run: bool) -> Result<ArmFacts>;
+
+    /// Fills in how a sample starts, and which markers it owes.
+    fn fill_plan(&self, plan: &mut ArmPlan, subject: &Subject) -> Result<()>;
+
+    fn dry_runs<'a>(&self, subject: &'a Subject, place: &Place) -> Result<DryRuns<'a>>;
+
+    /// The variables that make a sample write its ledger, beside the one that says where. `None`
+    /// if only its dry run is traced.
+    fn tracing_variables(&self, _own: &Variables) -> Result<Option<Variables>> {
+        Ok(None)
+    }
+
+    /// How the trace was made, how that was checked, and what it leaves out.
+    fn method(&self, trace: &Trace) -> &'static str;
+
+    /// Whether its prediction of the process peak is tested never to be below a measured one.
+    fn is_calibrated(&self, _trace: &Trace) -> bool {
+        false
+    }
+
+    fn remedy(&self, symptom: &Symptom) -> Option<Remedy>;
+}
+
+pub fn read(spec: &Spec, shared: &Shared) -> Result<Box<dyn Arm>> {
+    let index = position(&spec.name, "an arm", &PROVIDED.map(|(name, _)| name))?;
+    PROVIDED[index].1(spec, shared)
+}
+
+/// The arm that a record names. One that has no spec, or that of a later release, is a user's own.
+pub fn recorded(spec: Option<&str>) -> Box<dyn Arm> {
+    let provided = spec.and_then(|text| read(&Spec::parse(text).ok()?, &Shared::default()).ok());
+    provided.unwrap_or(Box::new(own::Own))
+}
+
+/// A line for each engine among the cells, on how its traces were made.
+pub fn methods(cells: &[TracedCell]) -> Vec<String> {
+    let mut lines = Vec::new();
+    for (cell, trace) in cells.iter().filter_map(|cell| Some((cell, cell.trace.as_ref()?))) {
+        let (engine, method) = (&trace.engine, recorded(cell.spec.as_deref()).method(trace));
+        let line = format!("{} {} ({}): {method}.", engine.name, engine.version, engine.device);
+        if !lines.contains(&line) {
+            lines.push(line);
+        }
+    }
+    lines
+}

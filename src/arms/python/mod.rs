@@ -1,0 +1,155 @@
+//! An arm that is a Python library, run by a script that the binary carries.
+
+mod dry_process;
+pub mod harness;
+mod interpreter;
+
+use std::path::Path;
+
+use anyhow::Result;
+
+use super::remedy::{Remedy, Symptom};
+use super::spec::Spec;
+use super::subject::{Subject, Supposing};
+use super::{Arm, Place, Shared, Variables};
+use crate::archive::manifest::ArmFacts;
+use crate::archive::plan::{ArmPlan, Runner};
+use crate::archive::trace::Trace;
+use crate::checkpoint::source::Need;
+use crate::predict::DryRuns;
+use crate::spelling::position;
+use crate::units;
+use dry_process::DryProcess;
+pub use dry_process::Traced;
+pub use harness::path_with_hooks;
+
+/// An option's key, and what checks its value and writes it as the script's flag takes it.
+type Setting = (&'static str, fn(&str) -> Result<String>);
+
+/// Those of every library.
+const COMMON_OPTIONS: [Setting; 3] = [
+    ("logits", |text| one_of(text, "a choice of logits", &["all", "last"])),
+    ("dtype", |text| one_of(text, "a dtype", &["f32", "f16", "bf16"])),
+    ("trust_remote_code", |text| one_of(text, "a truth value", &["false", "true"])),
+];
+
+/// All that tells one library's arm from another's.
+pub struct Library {
+    pub script: &'static str,
+    /// The modules that it imports, and the packages that hold them.
+    pub modules: &'static [&'static str],
+    pub packages: &'static [&'static str],
+    /// One that is left out is the library's own default.
+    pub options: &'static [Setting],
+    pub traces_real_runs: bool,
+    /// What the script must print for its own options.
+    pub markers: fn(&Spec) -> Vec<String>,
+    pub dry_flags: fn(Supposing) -> Result<Vec<String>>,
+    pub method: fn(&Trace) -> &'static str,
+    pub remedy: fn(&Spec, &Symptom) -> Option<Remedy>,
+}
+
+struct PythonArm {
+    library: &'static Library,
+    spec: Spec,
+    /// The script's options, with the values that it takes.
+    settings: Spec,
+    interpreter: String,
+    remarks: Vec<String>,
+}
+
+pub fn as_tokens(text: &str) -> Result<String> {
+    Ok(units::parse_tokens(text)?.to_string())
+}
+
+pub fn one_of(text: &str, what: &str, names: &[&str]) -> Result<String> {
+    Ok(names[position(text, what, names)?].into())
+}
+
+pub fn read(library: &'static Library, spec: &Spec, shared: &Shared) -> Result<Box<dyn Arm>> {
+    let options = || library.options.iter().chain(&COMMON_OPTIONS);
+    spec.takes_only(&options().map(|(key, _)| *key).chain(["python"]).collect::<Vec<_>>())?;
+    let mut settings = Spec { name: spec.name.clone(), options: Vec::new() };
+    for (key, parse) in options() {
+        settings = settings.or(key, spec.get(key, parse)?);
+    }
+    let tuning = shared.tuning;
+    let ignored =
+        [("--chunk-size", tuning.chunk_size.is_some()), ("--window", tuning.window.is_some())];
+    let remarks = ignored.iter().filter(|(_, is_set)| *is_set).map(|(flag, _)| {
+        let keys = library.options.iter().map(|(key, _)| *key).collect::<Vec<_>>().join(", ");
+        format!("{flag} does nothing, since only the built-in arms take it: give it an option of its own ({keys})")
+    });
+    Ok(Box::new(PythonArm {
+        library,
+        spec: spec.clone(),
+        settings: settings.or("dtype", tuning.dtype.map(|dtype| dtype.name())),
+        interpreter: spec.text("python").or(shared.python.as_deref()).unwrap_or("python3").into(),
+        remarks: remarks.collect(),
+    }))
+}
+
+impl PythonArm {
+    /// The script in `harness`, the model and the options.
+    fn arguments(&self, harness: &Path, model: &Path) -> Vec<String> {
+        let script = harness.join(self.library.script).display().to_string();
+        let mut words = vec![script, "--model".into(), model.display().to_string()];
+        for (key, value) in &self.settings.options {
+            words.extend([format!("--{}", key.replace('_', "-")), value.clone()]);
+        }
+        words
+    }
+}
+
+impl Arm for PythonArm {
+    fn spec(&self) -> Option<&Spec> {
+        Some(&self.spec)
+    }
+
+    fn need(&self) -> Option<Need> {
+        Some(Need::Weights)
+    }
+
+    fn find_engine(&mut self, place: &Place, _: bool) -> Result<ArmFacts> {
+        let engine = interpreter::examine(&self.interpreter, self.library, place)?;
+        Ok(ArmFacts { engine, remarks: self.remarks.clone(), ..ArmFacts::default() })
+    }
+
+    fn fill_plan(&self, plan: &mut ArmPlan, _: &Subject) -> Result<()> {
+        let mut command = vec![self.interpreter.clone()];
+        command.extend(self.arguments(Path::new("{harness}"), Path::new("{model}")));
+        command.extend(
+            "--token-ids {token_ids} --generate {generate} --split {split}"
+                .split(' ')
+                .map(Into::into),
+        );
+        plan.runner = Runner::Command(command);
+        plan.require.push(format!(r"{} \S+ prefilled", self.spec.name));
+        plan.require.extend((self.library.markers)(&self.settings));
+        plan.require.extend(self.settings.text("logits").map(|logits| match logits {
+            "all" => "the head ran on every position".into(),
+            _ => "the head ran on the last position".into(),
+        }));
+        Ok(())
+    }
+
+    fn dry_runs<'a>(&self, subject: &'a Subject, place: &Place) -> Result<DryRuns<'a>> {
+        let mut command = interpreter::command(&self.interpreter, place)?;
+        command.args(self.arguments(&harness::folder()?, &subject.folder)).arg("--dry");
+        command.args((self.library.dry_flags)(subject.supposing)?);
+        let mut process = DryProcess::start(command)?;
+        Ok(Box::new(move |workload| process.answer(workload)?.summarize(true)))
+    }
+
+    fn tracing_variables(&self, _: &Variables) -> Result<Option<Variables>> {
+        Ok(self.library.traces_real_runs.then(Variables::new))
+    }
+
+    fn method(&self, trace: &Trace) -> &'static str {
+        (self.library.method)(trace)
+    }
+
+    fn remedy(&self, symptom: &Symptom) -> Option<Remedy> {
+        symptom.fewer_logits(&self.spec).or_else(|| (self.library.remedy)(&self.spec, symptom))
+    }
+}

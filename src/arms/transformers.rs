@@ -1,0 +1,48 @@
+//! `transformers` as an arm.
+
+use anyhow::{Result, bail};
+
+use super::own::TRACED_RUN;
+use super::python::{self, Library, as_tokens, one_of};
+use super::remedy::{FUSED_ATTENTION, Remedy};
+use super::spec::Spec;
+use super::{Arm, Shared};
+
+const LIBRARY: Library = Library {
+    script: "transformers_arm.py",
+    modules: &["torch", "transformers"],
+    packages: &["torch", "transformers"],
+    options: &[
+        ("attention", |text| one_of(text, "a kind of attention", &["eager", "sdpa"])),
+        ("step", as_tokens),
+        ("device", |text| Ok(text.to_lowercase())),
+    ],
+    traces_real_runs: true,
+    markers: |spec| {
+        let kind = spec.text("attention");
+        kind.map(|kind| format!("attention ran as {kind}|the model has no attention"))
+            .into_iter()
+            .collect()
+    },
+    dry_flags: |supposing| match supposing.bits {
+        Some(_) => {
+            bail!("transformers does not load what mlx-lm quantizes: drop --bits, or that arm")
+        }
+        None => Ok(Vec::new()),
+    },
+    method: |trace| match trace.dry {
+        true => {
+            "its own code, run on PyTorch's meta device. This is checked against traced real runs on a \
+             CPU. It leaves out a kernel's private scratch, and freed memory that the allocator keeps"
+        }
+        false => TRACED_RUN,
+    },
+    remedy: |spec, symptom| match symptom.is_attention_scores() && spec.has("attention", "eager") {
+        true => Remedy::new(FUSED_ATTENTION, spec.with("attention", "sdpa")),
+        false => symptom.smaller_step(spec, "step", symptom.tokens),
+    },
+};
+
+pub fn read(spec: &Spec, shared: &Shared) -> Result<Box<dyn Arm>> {
+    python::read(&LIBRARY, spec, shared)
+}

@@ -1,0 +1,102 @@
+//! An arm of a plan, from how it is written to how it runs.
+
+use anyhow::Result;
+
+use super::placeholders::{self, Values};
+use super::revision::RevisionSettings;
+use super::settings::Settings;
+use crate::archive::manifest::ArmFacts;
+use crate::archive::plan::{ArmPlan, Runner};
+use crate::archive::trace::Trace;
+use crate::arms::own::Own;
+use crate::arms::python::harness;
+use crate::arms::spec::Spec;
+use crate::arms::{self, Arm, Place, Shared};
+
+const DEFAULT_ARMS: [&str; 3] = ["quadratic", "chunked", "streamed"];
+
+/// An arm as it was written, before its parameters and defaults are filled in.
+#[derive(Clone)]
+pub struct ArmSettings {
+    /// Its runner is a stand-in where `spec` is set.
+    pub plan: ArmPlan,
+    /// For an arm that this tool provides: `streamed:window={step}`.
+    pub spec: Option<Spec>,
+    /// The requests in flight together. More than one value is an axis.
+    pub concurrency: Vec<usize>,
+    pub revision: Option<RevisionSettings>,
+}
+
+/// An arm with one setting of its parameters, whose engine has been found.
+pub struct ReadyArm {
+    pub plan: ArmPlan,
+    pub arm: Box<dyn Arm>,
+    pub place: Place,
+    pub facts: ArmFacts,
+    /// Those of its placeholders that need no model and no sample.
+    pub values: Values,
+    /// Its dry run of each of the plan's cases, if they were made.
+    pub dry_traces: Vec<Trace>,
+}
+
+impl ArmSettings {
+    pub fn new(plan: ArmPlan) -> Self {
+        Self { plan, spec: None, concurrency: Vec::new(), revision: None }
+    }
+
+    /// An arm that this tool provides, named as it was written.
+    pub fn parse(text: &str) -> Result<Self> {
+        let plan = ArmPlan::new(Spec::tidied(text), Runner::Command(Vec::new()));
+        let arm = Self { spec: Some(Spec::parse(text)?), ..Self::new(plan) };
+        arm.check_spec()?;
+        Ok(arm)
+    }
+
+    /// The arms that `names` lists, or the three default ones.
+    pub fn parse_all(names: &[String]) -> Result<Vec<Self>> {
+        match names {
+            [] => DEFAULT_ARMS.into_iter().map(Self::parse).collect(),
+            _ => names.iter().map(|name| Self::parse(name)).collect(),
+        }
+    }
+
+    /// As far as it can be checked before the parameters are filled in.
+    pub fn check_spec(&self) -> Result<()> {
+        let Some(mut spec) = self.spec.clone() else { return Ok(()) };
+        spec.options.retain(|(_, value)| placeholders::names_in(value).next().is_none());
+        arms::read(&spec, &Shared::default()).map(drop)
+    }
+
+    pub fn uses(&self, placeholder: &str) -> bool {
+        let mut values = self.spec.iter().flat_map(|spec| &spec.options).map(|(_, value)| value);
+        self.plan.uses(placeholder)
+            || values.any(|value| placeholders::names_in(value).any(|name| name == placeholder))
+    }
+
+    /// Reads its options, builds its revision and finds its engine. It `will_run` samples, or only dry runs.
+    pub fn make_ready(&self, settings: &Settings, will_run: bool) -> Result<ReadyArm> {
+        let (mut values, mut spec) =
+            (placeholders::of_parameters(&self.plan.parameters), self.spec.clone());
+        for (_, value) in spec.iter_mut().flat_map(|spec| &mut spec.options) {
+            *value = placeholders::fill(value, &values);
+        }
+        let mut arm = spec
+            .as_ref()
+            .map_or(Ok(Box::new(Own) as _), |spec| arms::read(spec, &settings.shared))?;
+        let check_out = |it: &RevisionSettings| {
+            it.check_out(&settings.base, &self.plan.env, settings.checkouts.as_deref())
+        };
+        let (revision, checkout) = self.revision.as_ref().map(check_out).transpose()?.unzip();
+        values.extend([
+            ("checkout".into(), checkout.unwrap_or_default().display().to_string()),
+            ("harness".into(), harness::folder()?.display().to_string()),
+            ("concurrency".into(), self.plan.concurrency().to_string()),
+        ]);
+        let place = Place {
+            folder: settings.base.clone(),
+            env: placeholders::fill_arm(&self.plan, &values).env,
+        };
+        let facts = ArmFacts { revision, ..arm.find_engine(&place, will_run)? };
+        Ok(ReadyArm { plan: self.plan.clone(), arm, place, facts, values, dry_traces: Vec::new() })
+    }
+}
