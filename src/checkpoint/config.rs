@@ -18,7 +18,11 @@ pub struct Config {
 
 impl Config {
     pub fn read(path: &Path) -> Result<Self> {
-        let values = serde_json::from_str(&wrap_bare_floats(&files::read_text(path)?))
+        Self::parse(path, &files::read_text(path)?)
+    }
+
+    pub fn parse(path: &Path, text: &str) -> Result<Self> {
+        let values = serde_json::from_str(&wrap_bare_floats(text))
             .with_context(|| format!("{} is not a JSON object", path.display()))?;
         Ok(Self { path: path.to_owned(), values })
     }
