@@ -23,11 +23,6 @@ pub fn requested() -> bool {
 }
 
 /// The error of work that Ctrl-C cut short.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("interrupted")]
 pub struct Interrupted;
-
-impl std::fmt::Display for Interrupted {
-    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
-        out.write_str("interrupted")
-    }
-}

@@ -14,7 +14,7 @@ use crate::checkpoint::{Checkpoint, presets, synth};
 use crate::engine::routing::Routes;
 use crate::engine::{AttentionInput, Engine, EngineKind, ScanInput, ScanRule, Scores, with_engine};
 use crate::model::Model;
-use crate::model::arm::{Arm, Strategy};
+use crate::model::arm::{ArmKind, Strategy};
 use crate::model::scanner::{BlockScanner, Scanner};
 use crate::prompt;
 
@@ -77,7 +77,7 @@ fn scan_cases(scan: &str, usual: usize) -> Vec<(String, usize, Strategy)> {
         cases.push((
             format!("{scan}/quadratic"),
             tokens,
-            Strategy::new(Arm::Quadratic, Some(usual), None),
+            Strategy::new(ArmKind::Quadratic, Some(usual), None),
         ));
     }
     for (tokens, size) in
@@ -86,7 +86,7 @@ fn scan_cases(scan: &str, usual: usize) -> Vec<(String, usize, Strategy)> {
         cases.push((
             format!("{scan}/chunks of {size}"),
             tokens,
-            Strategy::new(Arm::Chunked, Some(size), None),
+            Strategy::new(ArmKind::Chunked, Some(size), None),
         ));
     }
     cases
@@ -161,7 +161,7 @@ fn delta_scan<E: Engine>(Model { engine, network }: &Model<E>, visit: Visitor) -
 
 fn prefill<E: Engine>(model: &Model<E>, checkpoint: &Checkpoint, visit: Visitor) -> Result<()> {
     let ids = prompt::seeded(1027, checkpoint.architecture.vocabulary());
-    for arm in Arm::DEFAULT {
+    for arm in ArmKind::DEFAULT {
         let strategy = Strategy::new(arm, checkpoint.architecture.chunk_size, None);
         visit(&format!("demo prefill/{}", arm.name()), ids.len(), &|| {
             measure(&model.engine, || {

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::archive::builtin::Precision;
+use crate::archive::builtin::Dtype;
 use crate::archive::sample::Measured;
 use crate::archive::{Archive, stored_name};
 
@@ -36,11 +36,11 @@ impl Agreement {
 }
 
 /// How far logits may differ, as a share of the largest one (or of 1, if that is larger).
-pub fn logit_tolerance(dtype: Precision) -> f64 {
+pub fn logit_tolerance(dtype: Dtype) -> f64 {
     match dtype {
-        Precision::F32 => 1e-3,
-        Precision::F16 => 2e-2,
-        Precision::Bf16 => 1e-1,
+        Dtype::F32 => 1e-3,
+        Dtype::F16 => 2e-2,
+        Dtype::Bf16 => 1e-1,
     }
 }
 
@@ -132,7 +132,7 @@ fn split_by_log_probabilities(
 }
 
 /// Where the outputs part, and whether each side saw the other's token tied with its own there.
-fn split(reference: &Measured, other: &Measured, dtype: Precision) -> (bool, String) {
+fn split(reference: &Measured, other: &Measured, dtype: Dtype) -> (bool, String) {
     if let (Some(ours), Some(theirs)) = (&reference.text, &other.text) {
         let at = ours.chars().zip(theirs.chars()).take_while(|(a, b)| a == b).count();
         let from = |text: &str| text.chars().skip(at).take(24).collect::<String>();
@@ -161,7 +161,7 @@ fn split(reference: &Measured, other: &Measured, dtype: Precision) -> (bool, Str
         return (false, place);
     };
     // Sums in f32 gather the rounding of many terms; half types round once, at the end.
-    let steps = if dtype == Precision::F32 { 64.0 } else { 4.0 };
+    let steps = if dtype == Dtype::F32 { 64.0 } else { 4.0 };
     let rounding = steps * dtype.epsilon() * first.logits[0].abs().max(1.0);
     let tied = first.ids == [ours, theirs]
         && second.ids == [theirs, ours]

@@ -5,7 +5,7 @@ use super::cells::Cell;
 use super::figures::DEVICE_PEAK;
 use super::outputs::Likeness;
 use super::setting::describe_host;
-use crate::archive::builtin::EngineName;
+use crate::archive::builtin::EngineKind;
 use crate::archive::log::{DeviceUse, Method};
 use crate::archive::manifest::{Manifest, PromptSource};
 use crate::archive::sample::Sample;
@@ -23,7 +23,7 @@ pub fn of_arms(manifest: &Manifest) -> Vec<String> {
 /// What is known before any sample runs.
 pub fn of_plan(manifest: &Manifest) -> Vec<String> {
     let (mut warnings, arms) = (of_arms(manifest), &manifest.plan.arms);
-    let on_cpu = arms.iter().filter_map(|arm| arm.builtin()).any(|it| it.engine == EngineName::Cpu);
+    let on_cpu = arms.iter().filter_map(|arm| arm.builtin()).any(|it| it.engine == EngineKind::Cpu);
     if manifest.host.is_apple_silicon() && on_cpu {
         warnings.push(
             "The cpu engine DOES NOT MEASURE METAL. For Metal's memory, build with --features mlx."

@@ -1,4 +1,4 @@
-//! A built-in arm's settings, as they are stored.
+//! A built-in arm's settings, as they are stored and as the engines take them.
 
 use serde::{Deserialize, Serialize};
 
@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 pub struct Builtin {
     #[serde(flatten)]
     pub strategy: Strategy,
-    pub engine: EngineName,
-    pub dtype: Precision,
+    pub engine: EngineKind,
+    pub dtype: Dtype,
     pub cache_limit_bytes: Option<u64>,
 }
 
@@ -16,60 +16,69 @@ pub struct Strategy {
     pub arm: ArmKind,
     pub chunk_size: Option<usize>,
     pub window: Option<usize>,
-    /// Format 1 has neither: its scores were tiled, and its logits the last position's.
+    /// Where these are absent, they have their defaults, and their markers are not owed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub scores: Option<Scores>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub logits: Option<Logits>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "kebab-case")]
 pub enum ArmKind {
+    /// The whole prompt as one block of the scan. With no scan, attention holds its scores.
     Quadratic,
+    /// One chunk at a time, each evaluated before the next is built.
     Chunked,
+    /// Chunked, with the whole model fed one window at a time.
     Streamed,
+    /// Chunked without the evaluation between chunks, on MLX only.
     ChunkedLazy,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum Scores {
+    /// All at once, as [heads, L, L].
     Held,
+    #[default]
     Tiled,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum Logits {
+    /// Of every position that is fed at once.
     All,
+    #[default]
     Last,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
-pub enum EngineName {
+pub enum EngineKind {
     Cpu,
     Mlx,
 }
 
 /// The type of the activations, from the finest to the coarsest.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    clap::ValueEnum,
+)]
 #[serde(rename_all = "lowercase")]
-pub enum Precision {
+pub enum Dtype {
     #[default]
     F32,
     F16,
     Bf16,
-}
-
-impl Precision {
-    /// The gap between 1 and the next number.
-    pub fn epsilon(self) -> f32 {
-        match self {
-            Self::F32 => f32::EPSILON,
-            Self::F16 => half::f16::EPSILON.to_f32(),
-            Self::Bf16 => half::bf16::EPSILON.to_f32(),
-        }
-    }
 }

@@ -1,6 +1,6 @@
 //! The stored record, and nothing else. `docs/archives.md` describes it.
 //!
-//! Its types are its own, so that no change to the running program can change the format.
+//! The archives in `tests/archives` keep a change to these types from changing the format.
 
 pub mod builtin;
 pub mod checksums;

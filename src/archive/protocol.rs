@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::builtin::{Precision, Strategy};
+use super::builtin::{Dtype, Strategy};
 use crate::files;
 
 const TAG: &str = "\"ssd_bench\"";
@@ -31,13 +31,13 @@ pub enum Line {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct LoadMarker {
     pub engine: String,
-    pub dtype: Precision,
+    pub dtype: Dtype,
     #[serde(flatten)]
     pub strategy: Strategy,
 }
 
 /// What the scans ran, summed over layers and windows.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct ScanMarker {
     pub tokens: usize,
     /// The longest block.
@@ -48,7 +48,7 @@ pub struct ScanMarker {
     pub scans: usize,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct AttentionMarker {
     pub tokens: usize,
     pub calls: usize,
@@ -57,7 +57,7 @@ pub struct AttentionMarker {
     pub most_held_scores: usize,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct HeadMarker {
     /// The positions for which logits were computed.
     pub positions: usize,
@@ -126,7 +126,7 @@ pub struct Outcome {
     pub output_sha256: Option<String>,
     pub logits_sha256: Option<String>,
     /// The type of the activations, which sets the tolerance of comparisons.
-    pub dtype: Option<Precision>,
+    pub dtype: Option<Dtype>,
     pub prefill_seconds: Option<f64>,
     pub weights_bytes: Option<u64>,
     pub process_peak_bytes: Option<u64>,

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::builtin::Precision;
+use super::builtin::Dtype;
 use super::key::Slot;
 use super::log::Run;
 use super::protocol::{EngineFacts, Line, PeakBlock, Phase, TopTwo};
@@ -102,7 +102,7 @@ pub struct Measured {
     pub choices: Vec<TokenChoice>,
     /// The start of an output that is text.
     pub text: Option<String>,
-    pub dtype: Option<Precision>,
+    pub dtype: Option<Dtype>,
     pub engine: Option<EngineFacts>,
     pub peak_block: Option<PeakBlock>,
     pub phases: Vec<Phase>,

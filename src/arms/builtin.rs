@@ -6,7 +6,6 @@ use super::remedy::{CHUNKED_SCAN, Remedy, Symptom};
 use super::spec::Spec;
 use super::subject::Subject;
 use super::{Arm, Place, Shared};
-use crate::archive::builtin as stored;
 use crate::archive::manifest::ArmFacts;
 use crate::archive::plan::{ArmPlan, Runner};
 use crate::archive::stored_name;
@@ -15,12 +14,11 @@ use crate::checkpoint::architecture::Architecture;
 use crate::checkpoint::encoding::Dtype;
 use crate::checkpoint::source::Need;
 use crate::engine::{Device, EngineKind, Scores, cpu};
-use crate::model::arm::{self as model, Builtin, DEFAULT_WINDOW, Logits, Strategy};
+use crate::model::arm::{ArmKind, Builtin, DEFAULT_WINDOW, Logits, Strategy};
 use crate::model::dry::DryRun;
 use crate::predict::DryRuns;
 use crate::spelling::choice;
 use crate::units;
-use crate::worker::record;
 
 /// How built-in arms compute. An arm's own settings outrank the sweep's.
 #[derive(Clone, Copy, Debug, Default, clap::Args)]
@@ -57,7 +55,7 @@ impl Tuning {
 #[derive(Clone)]
 pub struct BuiltinArm {
     spec: Spec,
-    kind: model::Arm,
+    kind: ArmKind,
     pub tuning: Tuning,
     scores: Option<Scores>,
     logits: Option<Logits>,
@@ -86,8 +84,7 @@ impl BuiltinArm {
             window: spec.get("window", units::parse_tokens)?,
             cache_limit: spec.get("cache_limit", units::parse_size)?,
         };
-        let (has_chunks, has_window) =
-            (kind != model::Arm::Quadratic, kind == model::Arm::Streamed);
+        let (has_chunks, has_window) = (kind != ArmKind::Quadratic, kind == ArmKind::Streamed);
         ensure!(
             has_chunks || own.chunk_size.is_none(),
             "quadratic has no chunks: drop its chunk size"
@@ -114,8 +111,8 @@ impl BuiltinArm {
         let defaults = Strategy::new(self.kind, chunk_size, tuning.window);
         Ok(Builtin {
             strategy: Strategy {
-                scores: self.scores.unwrap_or(defaults.scores),
-                logits: self.logits.unwrap_or(defaults.logits),
+                scores: self.scores.or(defaults.scores),
+                logits: self.logits.or(defaults.logits),
                 ..defaults
             },
             engine,
@@ -146,7 +143,7 @@ impl Arm for BuiltinArm {
 
     fn fill_plan(&self, plan: &mut ArmPlan, subject: &Subject) -> Result<()> {
         let builtin = self.resolve(&subject.checkpoint()?.architecture)?;
-        plan.runner = Runner::Builtin(record::builtin(&builtin));
+        plan.runner = Runner::Builtin(builtin);
         Ok(())
     }
 
@@ -185,18 +182,16 @@ impl Arm for BuiltinArm {
             _ if symptom.is_attention_scores() || holds_scores => {
                 Remedy::new("attention in tiles", self.spec.with("scores", "tiled"))
             }
-            model::Arm::Quadratic if symptom.is_square => {
-                Remedy::new(CHUNKED_SCAN, named("chunked"))
-            }
-            model::Arm::Streamed => symptom.smaller_step(&self.spec, "window", DEFAULT_WINDOW),
+            ArmKind::Quadratic if symptom.is_square => Remedy::new(CHUNKED_SCAN, named("chunked")),
+            ArmKind::Streamed => symptom.smaller_step(&self.spec, "window", DEFAULT_WINDOW),
             _ => Remedy::new("feeding the model one window at a time", named("streamed")),
         })
     }
 }
 
 /// A built-in arm's worker is the `prefill` command that a user could type.
-pub fn worker_arguments(builtin: &stored::Builtin) -> Vec<String> {
-    let stored::Builtin { strategy, engine, dtype, cache_limit_bytes } = builtin;
+pub fn worker_arguments(builtin: &Builtin) -> Vec<String> {
+    let Builtin { strategy, engine, dtype, cache_limit_bytes } = builtin;
     let arm = Spec { name: stored_name(strategy.arm), options: Vec::new() }
         .or("scores", strategy.scores.map(stored_name))
         .or("logits", strategy.logits.map(stored_name))

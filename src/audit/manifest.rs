@@ -5,7 +5,7 @@
 
 use super::earlier;
 use super::samples::Part;
-use crate::archive::builtin::EngineName;
+use crate::archive::builtin::EngineKind;
 use crate::archive::log::{Ending, Log};
 use crate::archive::manifest::{ArmFacts, Manifest};
 use crate::archive::plan::{ArmPlan, PlannedSlot};
@@ -82,12 +82,12 @@ fn of_arm(manifest: &Manifest, arm: &ArmPlan, facts: &ArmFacts, findings: &mut F
     findings.require(engine.name == stored_name(builtin.engine), || {
         format!("the engine of {name} is not the one in its plan")
     });
-    let can_be_metal = builtin.engine == EngineName::Mlx && manifest.host.os == "macos";
+    let can_be_metal = builtin.engine == EngineKind::Mlx && manifest.host.os == "macos";
     findings.require(engine.device != "Metal" || can_be_metal, || {
         format!("{name} cannot have run on Metal with this engine and host")
     });
     findings.require(
-        builtin.engine != EngineName::Cpu || engine.version == manifest.tool_version,
+        builtin.engine != EngineKind::Cpu || engine.version == manifest.tool_version,
         || format!("the cpu engine of {name} is not of the tool's version"),
     );
 }

@@ -13,7 +13,7 @@ use crate::sweep::arm::ArmSettings;
 use crate::sweep::revision::BuildFailed;
 use crate::sweep::runner::NoProgram;
 use crate::sweep::settings::Settings;
-use crate::sweep::{Silent, Sweep};
+use crate::sweep::{Progress, Sweep};
 use crate::{files, interrupt, limits, report};
 
 /// Names the plan that the folder's archives were swept with.
@@ -125,7 +125,7 @@ impl<'a> Measurer<'a> {
             }
             opened => opened?,
         };
-        sweep.run(&Silent)?;
+        sweep.run(&Progress::default())?;
         report::write(&sweep.writer.lock, &sweep.archive.manifest, &Summary::of(&sweep.archive))?;
         if interrupt::requested() {
             bail!(interrupt::Interrupted);

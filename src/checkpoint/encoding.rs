@@ -9,12 +9,7 @@ use half::{bf16, f16};
 use super::config::Config;
 use super::spec::{Layout, MatrixSpec, Precision};
 
-#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
-pub enum Dtype {
-    F32,
-    F16,
-    Bf16,
-}
+pub use crate::archive::builtin::Dtype;
 
 impl Dtype {
     pub fn name(self) -> &'static str {
@@ -86,15 +81,9 @@ impl Dtype {
 pub const CONVERT: &str = "Use the model's bf16 release, or quantize that with `mlx_lm.convert -q`";
 
 /// The error for a stored tensor whose type shows that the config's sizes do not hold.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{0}; FP8, NVFP4 and integer weights without MLX's scales are not supported. {CONVERT}")]
 pub struct ForeignFormat(pub String);
-
-impl std::fmt::Display for ForeignFormat {
-    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
-        let unsupported = "FP8, NVFP4 and integer weights without MLX's scales are not supported";
-        write!(out, "{}; {unsupported}. {CONVERT}", self.0)
-    }
-}
 
 pub const BITS: [usize; 6] = [2, 3, 4, 5, 6, 8];
 pub const MXFP4_GROUP: usize = 32;

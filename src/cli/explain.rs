@@ -13,9 +13,9 @@ use crate::checkpoint::presets;
 use crate::console::note;
 use crate::report::document::{Block, Document};
 use crate::report::{buffers, html, terminal};
-use crate::sweep::Sweep;
 use crate::sweep::arm::ArmSettings;
 use crate::sweep::settings::Settings;
+use crate::sweep::{Progress, Sweep};
 use crate::{files, interrupt};
 
 /// List the buffers that are alive at the peak, and the lines that make them
@@ -135,7 +135,7 @@ fn measure(Args { flags, command, .. }: &Args, folder: &Path) -> Result<Archive>
     let mut sweep =
         Sweep::open(&settings.over(plan, &flags.arms)?, &command_to_repeat(), folder, false)?;
     interrupt::catch()?;
-    super::sweep::run_with_progress(&mut sweep)?;
+    sweep.run(&Progress::shown(&sweep.archive)?)?;
     Ok(sweep.archive)
 }
 

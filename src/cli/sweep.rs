@@ -1,17 +1,15 @@
 use std::path::PathBuf;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
-use indicatif::{ProgressBar, ProgressStyle};
 
 use super::{command_to_repeat, print_summary};
 use crate::analysis::{Summary, Verdict, warnings};
-use crate::archive::sample::{Sample, Status};
 use crate::archive::writer;
 use crate::console::note;
 use crate::sweep::flags::Flags;
-use crate::sweep::{self, Sweep};
-use crate::{interrupt, report, units};
+use crate::sweep::{self, Progress, Sweep};
+use crate::{interrupt, report};
 
 /// Measure each arm at each prompt length in fresh processes, and write an archive
 #[derive(clap::Args)]
@@ -54,7 +52,7 @@ pub fn run(args: Args) -> Result<Verdict> {
     warnings::of_plan(&sweep.archive.manifest)
         .iter()
         .for_each(|warning| note(&format!("warning: {warning}")));
-    let ran = run_with_progress(&mut sweep);
+    let ran = sweep.run(&Progress::shown(&sweep.archive)?);
 
     let summary = Summary::of(&sweep.archive);
     let written =
@@ -70,16 +68,6 @@ pub fn run(args: Args) -> Result<Verdict> {
     Ok(summary.verdict)
 }
 
-pub fn run_with_progress(sweep: &mut Sweep) -> Result<()> {
-    let bar = ProgressBar::new(sweep.archive.manifest.slots().count() as u64)
-        .with_style(ProgressStyle::with_template("{bar:24} {pos}/{len} {elapsed} {wide_msg}")?)
-        .with_position(sweep.archive.samples.len() as u64);
-    bar.enable_steady_tick(Duration::from_millis(500));
-    let ran = sweep.run(&bar);
-    bar.finish_and_clear();
-    ran
-}
-
 fn default_folder() -> PathBuf {
     let now = humantime::format_rfc3339_seconds(SystemTime::now()).to_string().replace(':', "");
     let names = [now.clone()].into_iter().chain((2..).map(|number| format!("{now}-{number}")));
@@ -87,25 +75,4 @@ fn default_folder() -> PathBuf {
         .map(|name| PathBuf::from("sweeps").join(name))
         .find(|folder| !folder.exists())
         .unwrap_or_default()
-}
-
-impl sweep::Progress for ProgressBar {
-    fn starting(&self, what: &str) {
-        self.set_message(what.to_owned());
-    }
-
-    /// Where there is no terminal to draw a bar on, each sample gets a line.
-    fn finished(&self, sample: &Sample) {
-        self.inc(1);
-        if self.is_hidden() {
-            let peak = sample.measured.process_peak_bytes.filter(|_| sample.status == Status::Ok);
-            let outcome = peak.map_or(sample.status.words().into(), units::size);
-            note(&format!(
-                "[{}/{}] {}: {outcome}",
-                self.position(),
-                self.length().unwrap_or(0),
-                sample.slot
-            ));
-        }
-    }
 }

@@ -10,7 +10,7 @@ use crate::arms::builtin::Tuning;
 use crate::checkpoint::encoding::Dtype;
 use crate::checkpoint::source::Need;
 use crate::engine::EngineKind;
-use crate::model::arm::Arm;
+use crate::model::arm::ArmKind;
 use crate::report::document::Block;
 use crate::report::terminal;
 use crate::sweep::plan_file;
@@ -57,7 +57,7 @@ pub fn run(args: Args) -> Result<Verdict> {
             None if !args.arms.is_empty() => (Settings::default(), args.arms),
             None => (
                 Settings::default(),
-                Arm::all_on(engine).iter().map(|arm| arm.name().into()).collect(),
+                ArmKind::all_on(engine).iter().map(|arm| arm.name().into()).collect(),
             ),
         };
         let flags = Settings {

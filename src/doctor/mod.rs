@@ -16,7 +16,7 @@ use crate::engine::{Device, EngineKind};
 use crate::probe::{gpu, host};
 use crate::sweep::arm::ArmSettings;
 use crate::sweep::settings::Settings;
-use crate::sweep::{Silent, Sweep};
+use crate::sweep::{Progress, Sweep};
 use crate::units::MIB;
 use holder::Kind;
 
@@ -68,7 +68,7 @@ fn sweep(arms: Vec<ArmSettings>, tokens: Vec<usize>) -> Result<(Archive, tempfil
         ..Settings::default()
     };
     let mut sweep = Sweep::open(&settings, &[], &folder.path().join("archive"), false)?;
-    sweep.run(&Silent)?;
+    sweep.run(&Progress::default())?;
     Ok((sweep.archive, folder))
 }
 

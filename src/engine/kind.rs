@@ -4,14 +4,8 @@ use anyhow::Result;
 
 use super::cpu::Cpu;
 use super::mlx::Mlx;
-use super::{Device, Engine, EngineFacts};
+use super::{Device, Engine, EngineFacts, EngineKind};
 use crate::checkpoint::encoding::Dtype;
-
-#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
-pub enum EngineKind {
-    Cpu,
-    Mlx,
-}
 
 impl Default for EngineKind {
     fn default() -> Self {

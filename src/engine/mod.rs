@@ -9,6 +9,7 @@ use std::ops::Range;
 
 use anyhow::Result;
 
+pub use crate::archive::builtin::{EngineKind, Scores};
 pub use crate::archive::protocol::EngineFacts;
 use crate::checkpoint::encoding::Dtype;
 use crate::checkpoint::network::{AttentionShape, DeltaShape, Mlp, Routing, SsdShape};
@@ -16,7 +17,6 @@ use crate::checkpoint::rotary::Rotary;
 use crate::checkpoint::stored::{Floats, StoredMatrix, StoredVector};
 pub use crate::predict::Device;
 use crate::predict::ledger::{Label, Ledger};
-pub use kind::EngineKind;
 pub(crate) use kind::with_engine;
 use routing::Routes;
 
@@ -27,16 +27,6 @@ pub struct AllocatorReading {
     pub active_bytes: u64,
     /// Freed buffers that the allocator keeps, if it keeps any.
     pub cache_bytes: Option<u64>,
-}
-
-/// How attention treats its [heads, queries, keys] scores.
-#[derive(Clone, Copy, Debug, Default, PartialEq, clap::ValueEnum)]
-pub enum Scores {
-    /// All at once, in f32, as eager attention does
-    Held,
-    /// A tile at a time
-    #[default]
-    Tiled,
 }
 
 #[derive(Clone, Copy)]

@@ -17,7 +17,7 @@ use crate::checkpoint::traverse::Convert;
 use crate::engine::{Engine, Gate, Scores};
 use arm::{Logits, Strategy};
 use attention::AttentionLayer;
-use markers::{AttentionTally, HeadTally};
+use markers::{AttentionMarker, HeadMarker};
 use recurrent::{DeltaLayer, MambaLayer};
 use scanner::Scanner;
 
@@ -43,8 +43,8 @@ pub struct Session<'a, E: Engine> {
     position: usize,
     peak_bytes: u64,
     pub peak_block: Option<PeakBlock>,
-    pub attention: AttentionTally,
-    pub head: HeadTally,
+    pub attention: AttentionMarker,
+    pub head: HeadMarker,
     /// If it is set, it gets the top token of each position that the head runs on.
     pub top_tokens: Option<Vec<u32>>,
 }
@@ -68,7 +68,7 @@ struct Window<'a, E: Engine> {
     position: usize,
     scores: Scores,
     scanner: &'a mut dyn Scanner<E>,
-    attention: &'a mut AttentionTally,
+    attention: &'a mut AttentionMarker,
 }
 
 impl<E: Engine> Window<'_, E> {
@@ -124,8 +124,8 @@ impl<E: Engine> Model<E> {
             position: 0,
             peak_bytes: 0,
             peak_block: None,
-            attention: AttentionTally::default(),
-            head: HeadTally::default(),
+            attention: AttentionMarker::default(),
+            head: HeadMarker::default(),
             top_tokens: None,
         })
     }
@@ -156,7 +156,7 @@ impl<E: Engine> Session<'_, E> {
                 let first = index * length;
                 let window = &part[first..part.len().min(first + length)];
                 let residual = self.forward(window, start + first, scanner)?;
-                let row = match self.strategy.logits {
+                let row = match self.strategy.logits.unwrap_or_default() {
                     Logits::All => self.head(residual)?,
                     Logits::Last => engine.last_row(residual)?,
                 };
@@ -166,7 +166,7 @@ impl<E: Engine> Session<'_, E> {
             self.position = start + part.len();
         }
         let last = last.context("the prompt is empty")?;
-        match self.strategy.logits {
+        match self.strategy.logits.unwrap_or_default() {
             Logits::All => Ok(last),
             Logits::Last => self.head(last),
         }
@@ -222,7 +222,8 @@ impl<E: Engine> Session<'_, E> {
                 engine.evaluate(&[earlier])?;
                 self.note_peak(sublayer.layer, sublayer.mixers[place - 1].kind())?;
             }
-            let (scores, attention) = (self.strategy.scores, &mut self.attention);
+            let (scores, attention) =
+                (self.strategy.scores.unwrap_or_default(), &mut self.attention);
             let norm = &sublayer.norm;
             let mut window =
                 Window { engine, residual, norm, norm_eps, position, scores, scanner, attention };

@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 
-use super::arm::{Arm, Strategy};
-use super::markers::ScanTally;
+use super::arm::{ArmKind, Strategy};
+use super::markers::ScanMarker;
 use crate::engine::{Engine, ScanInput};
 
 /// Of a lazy scan, the blocks that MLX may have in flight together, on Metal too.
@@ -18,12 +18,12 @@ pub trait Scanner<E: Engine> {
 /// The scan of every built-in arm.
 pub struct BlockScanner {
     strategy: Strategy,
-    pub tally: ScanTally,
+    pub tally: ScanMarker,
 }
 
 impl BlockScanner {
     pub fn new(strategy: Strategy) -> Self {
-        Self { strategy, tally: ScanTally::default() }
+        Self { strategy, tally: ScanMarker::default() }
     }
 }
 
@@ -34,7 +34,7 @@ impl<E: Engine> Scanner<E> for BlockScanner {
         input: ScanInput<E>,
         state: &mut E::Tensor,
     ) -> Result<E::Tensor> {
-        let (tokens, lazy) = (input.tokens, self.strategy.arm == Arm::ChunkedLazy);
+        let (tokens, lazy) = (input.tokens, self.strategy.arm == ArmKind::ChunkedLazy);
         let length = self.strategy.chunk_size.unwrap_or(tokens);
         let mut scan = engine.begin_scan(input, length)?;
         for index in engine.steps(tokens.div_ceil(length), if lazy { LAZY_BLOCKS } else { 2 }) {

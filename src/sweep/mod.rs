@@ -8,6 +8,7 @@ pub mod parameters;
 pub mod placeholders;
 pub mod plan_file;
 mod planning;
+mod progress;
 mod prompts;
 mod provenance;
 pub mod revision;
@@ -33,6 +34,7 @@ use crate::archive::{Archive, MANIFEST, log_name};
 use crate::judge::admission::{Decision, History};
 use crate::judge::assess::Assessor;
 use crate::{files, interrupt};
+pub use progress::Progress;
 use prompts::Prompts;
 use runner::{Finished, Task};
 use settings::Settings;
@@ -46,20 +48,6 @@ pub struct Sweep {
     prompts: Prompts,
     pub writer: Writer,
     pub archive: Archive,
-}
-
-/// Told of each process before it runs, and of each sample once it is on disk.
-pub trait Progress {
-    fn starting(&self, what: &str);
-    fn finished(&self, sample: &Sample);
-}
-
-/// For a sweep that is a step of something else.
-pub struct Silent;
-
-impl Progress for Silent {
-    fn starting(&self, _: &str) {}
-    fn finished(&self, _: &Sample) {}
 }
 
 impl Sweep {
@@ -87,7 +75,7 @@ impl Sweep {
     }
 
     /// Runs every slot that has no sample yet, until Ctrl-C.
-    pub fn run(&mut self, progress: &dyn Progress) -> Result<()> {
+    pub fn run(&mut self, progress: &Progress) -> Result<()> {
         let manifest = self.archive.manifest.clone();
         let assessors = Assessor::all(&manifest);
         let mut histories: Vec<_> = manifest.plan.arms.iter().map(|_| History::default()).collect();
@@ -124,7 +112,7 @@ impl Sweep {
         self.trace_cells(&manifest, progress)
     }
 
-    fn trace_cells(&mut self, manifest: &Manifest, progress: &dyn Progress) -> Result<()> {
+    fn trace_cells(&mut self, manifest: &Manifest, progress: &Progress) -> Result<()> {
         for planned in manifest.traced_slots().skip(self.archive.traces.len()) {
             let (cell, arm) = (planned.slot.cell.clone(), &self.setup.arms[planned.arm]);
             progress.starting(&format!("a traced run of {cell}"));
@@ -163,7 +151,7 @@ impl Sweep {
         planned: &PlannedSlot,
         history: &mut History,
         assessor: &Assessor,
-        progress: &dyn Progress,
+        progress: &Progress,
     ) -> Result<Option<Sample>> {
         let mut probes = Vec::new();
         let sample = loop {

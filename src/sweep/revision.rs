@@ -28,14 +28,9 @@ pub struct RevisionSettings {
 }
 
 /// The error for a revision that cannot be built, which `bisect` steps past.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
 pub struct BuildFailed(String);
-
-impl std::fmt::Display for BuildFailed {
-    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
-        out.write_str(&self.0)
-    }
-}
 
 impl RevisionSettings {
     /// Checks the revision out below `home`, or in the cache, and builds it there unless that is done.

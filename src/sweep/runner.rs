@@ -209,18 +209,11 @@ impl SampleRunner {
 }
 
 /// The error for a program that is not there, which `bisect` steps past.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "the arm {arm} runs `{program}`, which is not an executable on the PATH or from the plan's folder: install it, or give its path"
+)]
 pub struct NoProgram {
     arm: String,
     program: String,
-}
-
-impl std::fmt::Display for NoProgram {
-    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
-        write!(
-            out,
-            "the arm {} runs `{}`, which is not an executable on the PATH or from the plan's folder: install it, or give its path",
-            self.arm, self.program
-        )
-    }
 }

@@ -7,7 +7,6 @@ use anyhow::{Result, bail};
 
 use super::{Check, CoreCase, Mark, Section, core_cases, delta, ssd};
 use crate::analysis::outputs::{largest_difference, logit_tolerance};
-use crate::archive::builtin::Precision;
 use crate::archive::key::{CellKey, Slot};
 use crate::archive::protocol::logits_from_bytes;
 use crate::checkpoint::Checkpoint;
@@ -17,7 +16,7 @@ use crate::engine::{Engine, ScanInput, ScanRule};
 use crate::judge::assess;
 use crate::judge::printed::Printed;
 use crate::model::Model;
-use crate::model::arm::{Arm, Strategy};
+use crate::model::arm::{ArmKind, Strategy};
 use crate::model::scanner::Scanner;
 use crate::prompt::{Prompt, PromptMaker};
 use crate::sweep::arm::ReadyArm;
@@ -70,10 +69,10 @@ struct Reference {
 }
 
 impl Reference {
-    fn judge(&self, arm: &str, logits: &[f32], dtype: Precision) -> Check {
+    fn judge(&self, arm: &str, logits: &[f32], dtype: Dtype) -> Check {
         let (difference, scale) = largest_difference(&self.logits, logits);
         // Tighter in f32 than a sweep's, since these prompts are short.
-        let tolerance = if dtype == Precision::F32 {
+        let tolerance = if dtype == Dtype::F32 {
             1e-4 * scale.max(10.0)
         } else {
             logit_tolerance(dtype) * scale
@@ -111,7 +110,7 @@ fn references(checkpoint: &Checkpoint, runner: &SampleRunner) -> Result<Vec<Refe
     prompts.prepare(longest, Vec::new())?;
     let references = cases.into_iter().map(|case| {
         let prompt = prompts.of_length(case.carried + case.tokens)?;
-        let whole = Strategy::new(Arm::Quadratic, architecture.chunk_size, None);
+        let whole = Strategy::new(ArmKind::Quadratic, architecture.chunk_size, None);
         let mut session = model.session(whole, prompt.ids.len())?;
         let logits = session.logits_after(&prompt.ids, 0, &mut Recurrence)?;
         Ok(Reference { case, prompt, logits })

@@ -9,7 +9,7 @@ use fastrand::Rng;
 use super::{Check, Mark, Section};
 use crate::checkpoint::encoding::Dtype;
 use crate::engine::{Engine, EngineKind, with_engine};
-use crate::model::arm::{Arm, Strategy};
+use crate::model::arm::{ArmKind, Strategy};
 
 /// Of the largest true value.
 pub const TOLERANCE: f64 = 1e-4;
@@ -172,7 +172,7 @@ pub fn check<P: ScanProblem>(engine: EngineKind) -> Result<Section> {
         // MLX rounds the outputs, though never the state, to the type of the inputs.
         let rounding =
             if engine == EngineKind::Mlx { 4.0 * f64::from(feeding.dtype.epsilon()) } else { 0.0 };
-        for arm in Arm::all_on(engine) {
+        for arm in ArmKind::all_on(engine) {
             let strategy =
                 Strategy::new(arm, Some(feeding.chunk_size), Some(3 * feeding.chunk_size / 2));
             let parts = windows(strategy, feeding);

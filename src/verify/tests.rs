@@ -16,7 +16,7 @@ use crate::checkpoint::network::{DeltaShape, SsdShape};
 use crate::engine::cpu::Cpu;
 use crate::engine::{Engine, EngineKind, ScanInput, with_engine};
 use crate::model::Model;
-use crate::model::arm::{self, Arm};
+use crate::model::arm::{self, ArmKind};
 use crate::model::scanner::{BlockScanner, Scanner};
 use crate::prompt::tokenizer::{Request, tokenize};
 use crate::worker::decode;
@@ -42,7 +42,7 @@ fn error_in_parts(problem: &impl ScanProblem, lengths: &[usize], chunk_size: usi
         let first = parts.last().map_or(0, |last| last.end);
         parts.push(first..first + length);
     }
-    let strategy = arm::Strategy::new(Arm::Chunked, Some(chunk_size), None);
+    let strategy = arm::Strategy::new(ArmKind::Chunked, Some(chunk_size), None);
     let found = with_engine!(EngineKind::default(), Dtype::F32, None, engine => scan::solve(&engine, problem, strategy, &parts));
     let (outputs, state) = found.unwrap().errors_against(&problem.truth());
     outputs.max(state)
@@ -107,7 +107,7 @@ fn dropping_the_state_between_chunks_fails_the_demo_sweeps_output_check() {
         whole: Vec::new(),
     };
     let tokenized = tokenize(&request).unwrap();
-    let strategy = |size| arm::Strategy::new(Arm::Chunked, Some(size), None);
+    let strategy = |size| arm::Strategy::new(ArmKind::Chunked, Some(size), None);
     for prompt in DEFAULT_TOKENS.map(|tokens| tokenized.cut(tokens)) {
         let run = |scanner: &mut dyn Scanner<Cpu>| {
             let mut session =

@@ -1,13 +1,12 @@
 //! One sample of a built-in arm, inside its fresh process.
 
-pub mod record;
-
 use std::time::Instant;
 
 use anyhow::Result;
 
 use crate::archive::protocol::{self, Line, LoadMarker, Outcome, PeakBlock, Phase, TopTwo};
 use crate::checkpoint::Checkpoint;
+use crate::engine::routing::largest;
 use crate::engine::{Engine, with_engine};
 use crate::files;
 use crate::model::Model;
@@ -26,16 +25,11 @@ pub struct Job<'a> {
 }
 
 /// An error that fails the sample, where others mean bad input.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "the logits are not finite: the weights are damaged, or overflow this dtype (try --dtype f32)"
+)]
 pub struct NonFiniteLogits;
-
-impl std::fmt::Display for NonFiniteLogits {
-    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
-        out.write_str("the logits are not finite: the weights are damaged, or overflow this dtype (try --dtype f32)")
-    }
-}
-
-impl std::error::Error for NonFiniteLogits {}
 
 /// `emit` gets each marker and phase as it happens, so that a worker that dies has told them.
 pub fn run(job: Job, emit: &mut dyn FnMut(&Line) -> Result<()>) -> Result<Outcome> {
@@ -58,9 +52,8 @@ fn run_on<E: Engine>(
     // The list of tensors is no part of what the prefill holds.
     drop(job.checkpoint);
     os::trim_heap();
-    let stored = record::builtin(&job.builtin);
-    let (dtype, engine) = (stored.dtype, facts.name.clone());
-    recorder.mark(Line::Load(LoadMarker { engine, dtype, strategy: stored.strategy }))?;
+    let (dtype, engine) = (job.builtin.dtype, facts.name.clone());
+    recorder.mark(Line::Load(LoadMarker { engine, dtype, strategy }))?;
     recorder.end_phase("load", &model.engine)?;
 
     let mut session = model.session(strategy, job.ids.len() + job.generate.saturating_sub(1))?;
@@ -68,7 +61,9 @@ fn run_on<E: Engine>(
     let mut scanner = BlockScanner::new(strategy);
     let logits = finite(session.logits_after(job.ids, job.split, &mut scanner)?)?;
     let prefill_seconds = recorder.end_phase("prefill", &model.engine)?;
-    for marker in record::markers(scanner.tally, session.attention, session.head) {
+    for marker in
+        [Line::Scan(scanner.tally), Line::Attention(session.attention), Line::Head(session.head)]
+    {
         recorder.mark(marker)?;
     }
     if let Some(tokens) = session.top_tokens.take() {
@@ -89,7 +84,7 @@ fn run_on<E: Engine>(
         generated,
         top_two,
         logits: Some(logits),
-        dtype: Some(stored.dtype),
+        dtype: Some(dtype),
         prefill_seconds: Some(prefill_seconds),
         weights_bytes: Some(weights_bytes),
         process_peak_bytes: os::own_memory().map(|memory| memory.peak_bytes),
@@ -114,13 +109,17 @@ pub fn decode<E: Engine>(
     let mut steps: Vec<TopTwo> = Vec::with_capacity(count);
     for _ in 0..count {
         steps.push(match steps.last() {
-            None => record::top_two(logits),
-            Some(last) => {
-                record::top_two(&finite(session.logits_after(&last.ids[..1], 0, scanner)?)?)
-            }
+            None => top_two(logits),
+            Some(last) => top_two(&finite(session.logits_after(&last.ids[..1], 0, scanner)?)?),
         });
     }
     Ok(steps)
+}
+
+fn top_two(logits: &[f32]) -> TopTwo {
+    let best = largest(logits, 2);
+    let ids = [best[0], best[best.len() - 1]];
+    TopTwo { ids: ids.map(|id| id as u32), logits: ids.map(|id| logits[id]) }
 }
 
 fn finite(logits: Vec<f32>) -> Result<Vec<f32>> {

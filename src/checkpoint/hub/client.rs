@@ -41,14 +41,9 @@ pub enum Lacking {
 }
 
 /// The error for a hub that gives no answer, when what is cached will do.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
 pub struct Unreachable(String);
-
-impl std::fmt::Display for Unreachable {
-    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
-        out.write_str(&self.0)
-    }
-}
 
 fn bypasses_proxy(endpoint: &str, no_proxy: &str) -> bool {
     let address = endpoint.split('/').nth(2).unwrap_or_default().to_lowercase();
