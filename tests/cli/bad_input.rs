@@ -129,7 +129,12 @@ fn absurd_flags() {
     refused(&desk, "--budget lots", &["20GiB"]);
     refused(&desk, "--arms chunkd", &["did you mean `chunked`"]);
     refused(&desk, "--arms chunked,chunked", &["two arms"]);
-    refused(&desk, "--model nowhere", &["no folder nowhere"]);
+    refused(&desk, "--model nowhere", &["no folder nowhere", "qwen3.5-27b"]);
+    refused(
+        &desk,
+        "--arms chunked:kv_bits=4",
+        &["no setting `kv_bits`: choose from chunk, window"],
+    );
 }
 
 #[test]

@@ -91,3 +91,17 @@ fn what_cannot_be_traced_or_started_says_so_and_gives_no_figure() {
             .says(&["false -m pip install mlx-lm"]);
     }
 }
+
+#[test]
+fn a_smaller_step_is_smaller_than_the_flags_and_an_arm_that_never_fits_is_listed() {
+    let step = |window| {
+        let line = format!(
+            "explain --dry --model qwen3.5-27b --engine cpu --arms streamed --tokens 4k --window {window} --json"
+        );
+        Desk::new().run(&line).json()["cells"][0]["remedy"].clone()
+    };
+    assert_eq!(step(2048)["arm"], "streamed:window=512");
+    assert!(step(64).is_null());
+    let answer = Desk::new().run("explain --arms streamed --tokens 64 --budget 2MiB --json").json();
+    assert_eq!(answer["max_tokens"]["streamed"], 0);
+}

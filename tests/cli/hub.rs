@@ -107,7 +107,9 @@ fn a_model_is_downloaded_once_into_the_standard_cache() {
 fn no_weights_are_fetched_for_an_estimate_or_an_unsupported_model() {
     let hub = Hub::start();
     hub.run("estimate --model org/tiny", &[]).exits(0);
-    hub.run("sweep --model org/gemma4", &[]).exits(2).says(&["`gemma4` is not supported"]);
+    hub.run("sweep --model org/gemma4", &[])
+        .exits(2)
+        .says(&["`gemma4` is not supported", "--arms mlx-lm"]);
     assert!(hub.take_requests().iter().all(|path| path.ends_with("config.json")));
 }
 
@@ -158,9 +160,20 @@ fn only_the_hubs_own_word_marks_a_file_as_absent_in_the_shared_cache() {
     assert!(!marks.iter().any(|it| it.ends_with("/tokenizer.json")), "{marks:?}");
 }
 
+/// The hub's usual addresses never go through a proxy, so this one is spelt in another way.
 #[test]
 fn no_proxy_is_obeyed() {
     let (hub, proxy) = (Hub::start(), closed_endpoint());
-    hub.run("estimate --model org/tiny", &[("ALL_PROXY", &proxy), ("NO_PROXY", "127.0.0.1")])
-        .exits(0);
+    let endpoint = hub.endpoint.replace("127.0.0.1", "127.1");
+    let estimate = |listed| {
+        let variables = [
+            ("HF_ENDPOINT", &*endpoint),
+            ("ALL_PROXY", &proxy),
+            ("no_proxy", ""),
+            ("NO_PROXY", listed),
+        ];
+        hub.run("estimate --model org/tiny", &variables)
+    };
+    estimate("other.example").exits(2).says(&["unreachable"]);
+    estimate("other.example,127.1").exits(0);
 }

@@ -17,9 +17,11 @@ mod families;
 #[cfg(target_os = "linux")]
 mod gpu;
 mod hub;
+mod layers;
 mod ledger;
 mod numerics;
 mod old_archives;
+mod outside_arms;
 mod parameters;
 mod recovery;
 mod reports;

@@ -141,3 +141,29 @@ def test_code_from_a_checkpoint_runs_only_on_request_and_data_dependence_is_name
     flags = ["estimate", "--model", tmp_path, "--tokens", 8, "--arms"]
     assert "trust_remote_code" in run(*flags, "transformers", code=2)
     assert "torch.nonzero" in run(*flags, "transformers:trust_remote_code=true", code=2)
+
+
+@pytest.mark.parametrize("arm", ["mlx-lm", "transformers"])
+def test_a_recurrent_state_is_told_from_the_cache(arm):
+    flags = ["--model", "qwen3.5-27b", "--layers", 8, "--device", "metal", "--tokens", 4096]
+    cell = run("estimate", *flags, "--arms", f"{arm}:step=1024")["cells"][0]
+    # Of six gated-delta layers, each with 48 heads of 128 by 128. One may come after the peak.
+    assert cell["recurrent_state_bytes"] >= 5 * 48 * 128 * 128 * 2
+    assert cell["kv_cache_bytes"] <= 2 * (2 * 2 * 4 * 256 * 4096 * 2)
+
+
+@pytest.mark.parametrize(
+    ("adapter", "flags", "marker"),
+    [
+        ("mlx_lm_adapter.py", [], r"mlx-lm scanned \d+ tokens as one block"),
+        ("mlx_lm_adapter.py", ["--step", "16"], r"as \d+ chunks of 16"),
+        ("transformers_adapter.py", [], r"transformers \S+ scanned \d+ chunks"),
+    ],
+)
+def test_a_plan_that_names_an_adapter_still_runs(tmp_path, adapter, flags, marker):
+    command = [sys.executable, str(CHECKPOINTS.parents[1] / "harness" / adapter), "--f32", *flags]
+    command += ["--model", "{model}", "--token-ids", "{token_ids}", "--generate", "{generate}"]
+    plan = f"[[arm]]\nname = 'a'\ncommand = {json.dumps(command)}\nrequire = ['{marker}']"
+    (tmp_path / "plan.toml").write_text(plan)
+    flags = ["--model", CHECKPOINTS / "nemotron-moe-bf16", "--tokens", 50, "--reps", 1]
+    assert run("sweep", "plan.toml", *flags, cwd=tmp_path)["cells"][0]["markers"] == "attributed"

@@ -1,0 +1,99 @@
+//! What the driver does with a Python arm, whose interpreter a shell script plays here.
+
+use std::os::unix::fs::PermissionsExt;
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+/// Its dry runs hold 1 MiB of weights and one buffer of 1 MiB a token, and it notes what they were asked.
+const INTERPRETER: &str = r#"#!/bin/sh
+case "$*" in
+*find_engine*) cat found ;;
+*--dry*)
+  while read -r asked; do
+    echo "$asked $WORD" >> asked
+    tokens=${asked#*:} && tokens=${tokens%%,*}
+    sed "s/BYTES/$((tokens << 20))/; s/TOKENS/$tokens/" answer
+  done ;;
+*) echo "mlx-lm 1 prefilled, transformers 1 prefilled" ;;
+esac
+"#;
+
+pub fn desk_with(device: &str, found: Value) -> Desk {
+    let desk = Desk::new();
+    desk.write("python", INTERPRETER);
+    std::fs::set_permissions(desk.path("python"), std::fs::Permissions::from_mode(0o755)).unwrap();
+    desk.write("found", found.to_string());
+    let kind = json!({"name": "x", "purpose": "activations", "dtype": "u8", "shape": ["TOKENS", 1 << 20], "bytes": "BYTES"});
+    let answer = json!({
+        "facts": {"engine": {"name": "engine", "device": device}, "weights_bytes": 1 << 20, "runtime_bytes": 300 << 20},
+        "ledger": {"kinds": [kind], "buffers": [[0, null]], "events": [1]},
+    });
+    desk.write(
+        "answer",
+        format!("{answer}\n").replace("\"BYTES\"", "BYTES").replace("\"TOKENS\"", "TOKENS"),
+    );
+    desk
+}
+
+const ARM: &str = "--arms mlx-lm --python ./python";
+
+#[test]
+fn metals_limits_hold_for_an_outside_arm() {
+    let limits =
+        json!({"device": "Metal", "working_set_bytes": 900 << 20, "max_buffer_bytes": 100 << 20});
+    let desk = desk_with("Metal", limits);
+    let summary = desk.sweep(&format!("{ARM} --tokens 100,101 --reps 1"), 0);
+    assert_eq!(statuses(&summary), ["ok", "not_admitted"]);
+    assert_has(&summary["cells"][1]["reason"], &["one buffer of 101.0 MiB"]);
+    assert_eq!(desk.json("out/manifest.json")["budget_bytes"], 900 << 20);
+    assert_eq!(
+        desk.run(&format!("estimate {ARM} --tokens 1 --budget 9GiB --json")).json()["max_tokens"]["mlx-lm"],
+        100
+    );
+}
+
+#[test]
+fn the_longest_prompt_has_a_margin_and_a_gpu_does_not_hold_the_interpreter() {
+    let estimate = |device| {
+        desk_with(device, Value::Null)
+            .run(&format!("estimate {ARM} --tokens 10 --budget 1000MiB --json"))
+            .json()
+    };
+    let (cpu, gpu) = (estimate("CPU"), estimate("CUDA"));
+    assert_eq!(cpu["calibrated"], false);
+    assert_within(number(&cpu["max_tokens"]["mlx-lm"]), 450.0..600.0);
+    assert_eq!(
+        [&cpu["cells"][0]["predicted_bytes"], &gpu["cells"][0]["predicted_bytes"]],
+        [311 << 20, 11 << 20]
+    );
+    assert_eq!(gpu["cells"][0]["host_bytes"], 300 << 20);
+}
+
+#[test]
+fn each_dry_run_is_made_once_with_the_workload_and_the_arms_variables() {
+    let desk = desk_with("CPU", Value::Null);
+    desk.write(
+        "plan.toml",
+        "[[arm]]\nbuiltin = 'mlx-lm'\npython = './python'\nenv = { WORD = 'own' }",
+    );
+    let summary =
+        desk.sweep("plan.toml --tokens 5,6 --reps 1 --generate 77 --window 64 --explain", 0);
+    let asked = desk.read("asked");
+    assert_eq!(asked.lines().count(), 2);
+    assert_has(&asked, &["\"generate\":77", " own"]);
+    assert_has(&summary["warnings"], &["--window does nothing"]);
+}
+
+#[test]
+fn a_dry_run_that_fails_is_reported() {
+    let desk = desk_with("CPU", Value::Null);
+    desk.write("answer", "{\"error\": \"no such kernel\"}\n");
+    let summary = desk.sweep(&format!("{ARM} --tokens 5 --reps 1"), 0);
+    assert_has(&summary["warnings"], &["its dry run failed", "no such kernel"]);
+
+    let desk = Desk::with_model("mamba2-f32");
+    desk.write("model/model.safetensors", "cut");
+    desk.run("estimate --model model").exits(0).says(&["sized from the config alone", "cut off"]);
+}
