@@ -1,4 +1,4 @@
-"""Exits 1 unless the given modules can be imported. Prints the limits of their device."""
+"""Exits 1 unless the given modules can be imported. Says where the last is, and its limits."""
 
 import importlib.metadata
 import importlib.util
@@ -21,6 +21,9 @@ def metal_limits() -> dict[str, object] | None:
     }
 
 
-if not all(map(importlib.util.find_spec, sys.argv[1:])):
+specs = [importlib.util.find_spec(name) for name in sys.argv[1:]]
+if not all(specs) or specs[-1] is None:
     sys.exit(1)
-print(json.dumps(metal_limits() if "mlx" in sys.argv else None))
+engine = metal_limits() if "mlx" in sys.argv else None
+folder = next(iter(specs[-1].submodule_search_locations or []))
+print(json.dumps({"name": specs[-1].name, "folder": folder, "engine": engine}))

@@ -1,12 +1,15 @@
 //! Reading files as people save them, hashing them, and replacing them whole.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
+use rayon::prelude::*;
 use serde::de::DeserializeOwned;
 use sha2::{Digest, Sha256};
+use walkdir::{DirEntry, WalkDir};
 
 use crate::{limits, units};
 
@@ -25,6 +28,11 @@ pub fn read_text(path: &Path) -> Result<String> {
     refuse_lfs_pointer(path, &bytes)?;
     let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
     ensure!(!malformed, "{} is not UTF-8: save it as UTF-8", path.display());
+    ensure!(
+        !text.contains('\0'),
+        "{} holds NUL bytes, so it is not text: save it as UTF-8",
+        path.display()
+    );
     Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
 }
 
@@ -58,6 +66,23 @@ pub fn sha256_of_file(path: &Path) -> Result<String> {
             read => digest.update(&buffer[..read]),
         }
     }
+}
+
+/// The hash of each plain file in and below `folder` that is `wanted`, by its path from there.
+pub fn sha256_of_files(
+    folder: &Path,
+    wanted: impl Fn(&str) -> bool,
+) -> Result<BTreeMap<String, String>> {
+    let name_of = |entry: &DirEntry| {
+        entry.path().strip_prefix(folder).unwrap_or(entry.path()).to_string_lossy().into_owned()
+    };
+    let walk =
+        WalkDir::new(folder).min_depth(1).into_iter().filter_entry(|entry| wanted(&name_of(entry)));
+    let entries: Vec<_> = walk
+        .collect::<Result<_, _>>()
+        .with_context(|| format!("cannot list {}", folder.display()))?;
+    let plain = entries.par_iter().filter(|entry| entry.file_type().is_file());
+    plain.map(|entry| Ok((name_of(entry), sha256_of_file(entry.path())?))).collect()
 }
 
 /// The suffix of a file that `replace` has not finished.

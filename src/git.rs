@@ -11,11 +11,8 @@ pub struct Repository {
 }
 
 /// Inside a hook or `git rebase --exec`, these would point any git command at the user's own index.
-pub fn forget_the_callers_repository(command: &mut Command) {
-    for name in ["GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_PREFIX"] {
-        command.env_remove(name);
-    }
-}
+pub const CALLERS_REPOSITORY: [&str; 5] =
+    ["GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_PREFIX"];
 
 impl Repository {
     /// On a Mac without the developer tools, running git opens a dialog, so this only looks.
@@ -32,7 +29,9 @@ impl Repository {
     /// Whether git succeeded, what it printed, and what it said on stderr.
     pub fn try_run(&self, arguments: &[impl AsRef<OsStr>]) -> Result<(bool, String, String)> {
         let mut command = Command::new("git");
-        forget_the_callers_repository(&mut command);
+        for name in CALLERS_REPOSITORY {
+            command.env_remove(name);
+        }
         command.arg("-C").arg(&self.root).arg("--no-optional-locks").args(arguments);
         let output = command
             .env("LC_ALL", "C")
@@ -85,12 +84,53 @@ impl Repository {
         // Submodules may be named relative to it.
         if let Ok(origin) = self.run(&["remote", "get-url", "origin"]) {
             clone.run(&["remote", "add", "origin", &origin])?;
+            // A partial clone lacks files, which this one then fetches for itself.
+            if self
+                .run(&["config", "--bool", "remote.origin.promisor"])
+                .is_ok_and(|it| it == "true")
+            {
+                clone.run(&["config", "remote.origin.promisor", "true"])?;
+                clone.run(&["config", "remote.origin.partialclonefilter", "blob:none"])?;
+            }
         }
         Ok(clone)
     }
 
+    /// Whether every file of the commit that is checked out is there.
+    pub fn is_whole(&self) -> bool {
+        self.root.join(".git").exists()
+            && self
+                .run(&["diff", "--name-only", "--no-renames", "--diff-filter=D", "HEAD"])
+                .is_ok_and(|it| it.is_empty())
+    }
+
+    /// The paths that differ from `HEAD`, and the new ones that git does not ignore.
+    pub fn uncommitted(&self) -> Result<[Vec<String>; 2]> {
+        let paths = |arguments: &[&str]| {
+            anyhow::Ok(self.run(arguments)?.split_terminator('\0').map(Into::into).collect())
+        };
+        Ok([
+            paths(&[
+                "diff",
+                "--name-only",
+                "--no-renames",
+                "--ignore-submodules=untracked",
+                "-z",
+                "HEAD",
+            ])?,
+            paths(&["ls-files", "--others", "--exclude-standard", "-z"])?,
+        ])
+    }
+
     pub fn check_out(&self, commit: &str) -> Result<()> {
-        self.run(&["checkout", "--quiet", "--detach", commit])?;
+        // Some versions of git report a file that they could not write, and succeed.
+        let (succeeded, _, complaint) =
+            self.try_run(&["checkout", "--quiet", "--detach", commit])?;
+        ensure!(
+            succeeded && self.is_whole(),
+            "git cannot check out all of {commit}. In a partial clone its files must come from `origin`: \
+             make that reachable, or clone without --filter. Git says: {complaint}"
+        );
         if self.root.join(".gitmodules").exists() {
             self.run(&["submodule", "update", "--quiet", "--init", "--recursive"])?;
         }

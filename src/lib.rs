@@ -53,7 +53,7 @@ pub fn main() -> ExitCode {
     };
     match outcome {
         Ok(Verdict::Pass) => ExitCode::SUCCESS,
-        Ok(Verdict::Fail) => ExitCode::from(1),
+        Ok(Verdict::NotSettled | Verdict::Fail) => ExitCode::from(1),
         Err(error) => {
             console::note(&report::document::lines_as_text(&format!("error: {error:#}")));
             ExitCode::from(2)

@@ -2,10 +2,12 @@
 
 import functools
 import json
+import linecache
 import os
 import re
 import sys
 import traceback
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from types import FrameType
@@ -15,6 +17,8 @@ from . import protocol
 
 PACKAGE_FOLDER = os.path.dirname(__file__) + os.sep
 Answer = dict[str, object]
+# Of the text at each site so far, by which a line is known after a patch has moved it.
+LINE_HASHES: dict[str, int] = {}
 
 
 class Workload(NamedTuple):
@@ -79,7 +83,7 @@ class Ledger:
             kinds[number]["purpose"] = "recurrent_state"
         return {
             "ledger": {"kinds": kinds, "buffers": self.buffers, "events": events},
-            "facts": facts,
+            "facts": facts | {"line_hashes": LINE_HASHES},
         }
 
 
@@ -101,9 +105,10 @@ def dtype_name(dtype: object) -> str:
 def site(filename: str, line: int) -> str:
     """`file:line`, from the folder that it is imported from."""
     folders = [folder for folder in sys.path if folder and filename.startswith(folder + os.sep)]
-    return (
-        f"{filename[len(max(folders, key=len)) + 1 :] if folders else Path(filename).name}:{line}"
-    )
+    name = filename[len(max(folders, key=len)) + 1 :] if folders else Path(filename).name
+    if text := linecache.getline(filename, line).strip():
+        LINE_HASHES[f"{name}:{line}"] = zlib.crc32(text.encode())
+    return f"{name}:{line}"
 
 
 def own_memory() -> int:

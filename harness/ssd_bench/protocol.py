@@ -9,9 +9,11 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
-# Feeds token ids to the model, continuing from its cache, and returns the last logits.
-Feed = Callable[[list[int]], list[float]]
+# Feeds token ids to the model, continuing from its cache, and returns the last logits: a list, or
+# an array on the host.
+Feed = Callable[[list[int]], Any]
 
 
 def emit(kind: str, **fields: object) -> None:
@@ -59,6 +61,10 @@ class Markers:
             self.seen.add(text)
             emit("marker", text=text)
 
+    def remark(self, text: str) -> None:
+        """A warning for the report."""
+        self.add(f"remark: {text}")
+
 
 def parser(description: str | None) -> argparse.ArgumentParser:
     """The flags that match a plan's placeholders."""
@@ -83,6 +89,10 @@ def arm_flags(flags: argparse.ArgumentParser, words: list[str] | None) -> argpar
     return args
 
 
+def as_list(logits: Any) -> list[float]:
+    return logits if isinstance(logits, list) else logits.tolist()
+
+
 def run_sample(
     args: argparse.Namespace,
     phases: Phases,
@@ -103,9 +113,12 @@ def run_sample(
     for _ in range(args.generate):
         if generated:
             step = feed(generated[-1:])
+        # Python's own search of a large vocabulary is no part of the engine's time.
+        started, step = time.perf_counter(), as_list(step)
         best = heapq.nlargest(2, range(len(step)), key=step.__getitem__)
+        phases.since += time.perf_counter() - started
         generated.append(best[0])
         top_two.append({"ids": best, "logits": [step[index] for index in best]})
     phases.end("decode")
-    outputs = {"generated": generated, "top_two": top_two, "logits": logits}
+    outputs = {"generated": generated, "top_two": top_two, "logits": as_list(logits)}
     emit("result", tokens=len(ids), prefill_seconds=seconds, **outputs, **facts, **final_facts())

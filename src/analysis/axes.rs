@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::cells::Cell;
-use super::figures::{DEVICE_PEAK, PREFILL_SPEED, PROCESS_PEAK};
+use super::figures::{DEVICE_PEAK, PREFILL_SPEED, PROCESS_PEAK, WORK_PEAK};
 use crate::archive::key::{self, CONCURRENCY, GENERATE, Parameters};
 use crate::archive::sample::Status;
 use crate::law::Law;
@@ -91,7 +91,7 @@ pub fn request_costs<'a>(cells: &[Cell<'a>]) -> Vec<RequestCost<'a>> {
             arm: &group[0].arm.name,
             tokens: group[0].key.tokens,
             parameters: others(group[0]),
-            bytes_per_request: slope(&PROCESS_PEAK)?,
+            bytes_per_request: slope(&WORK_PEAK)?,
             device_bytes_per_request: slope(&DEVICE_PEAK),
         })
     });

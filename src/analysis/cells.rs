@@ -6,9 +6,10 @@ use serde::Serialize;
 
 use super::figures::{self, ABOVE, DECODED, Figure, PROCESS_PEAK};
 use super::outputs::Agreement;
+use super::phases::WorkPeak;
 use super::retention::Retention;
-use super::rivals;
 use super::stats::{self, Spread};
+use super::{rivals, work};
 use crate::archive::Archive;
 use crate::archive::key::CellKey;
 use crate::archive::log::{Method, Run};
@@ -52,7 +53,7 @@ pub struct Cell<'a> {
     pub above_basis: Option<Basis>,
     /// The arm that this one is held against.
     pub baseline: Option<String>,
-    /// Of the process peak, against the baseline's: 0.75 is three quarters less.
+    /// Of the work's peak, against the baseline's: 0.75 is three quarters less.
     pub reduction: Option<f64>,
     /// Why it is not held against the baseline, though both were measured.
     pub different_work: Option<String>,
@@ -60,6 +61,8 @@ pub struct Cell<'a> {
     pub peak_so_far_bytes: Option<u64>,
     pub peak_method: Option<Method>,
     pub peak_is_sampled_sum: bool,
+    /// Whether the load's peak hid the work's in every sample, so that the work's figures are bounds.
+    pub work_is_hidden: bool,
     pub host_busy: bool,
     pub host_swapped: bool,
     pub peak_block: Option<&'a PeakBlock>,
@@ -81,6 +84,9 @@ pub struct Cell<'a> {
     pub baseline_index: Option<usize>,
     #[serde(skip)]
     pub case: usize,
+    /// Whether a server that refused requests answered others like them.
+    #[serde(skip)]
+    pub refused_only_some: bool,
     #[serde(skip)]
     has_estimate: bool,
     /// The tokens that it was asked to decode.
@@ -136,9 +142,7 @@ impl<'a> Cell<'a> {
         let good: Vec<_> =
             all.iter().copied().filter(|sample| sample.status == Status::Ok).collect();
         let first = good.first().map(|sample| &sample.measured);
-        let spread = |figure: &Figure| {
-            Spread::of(good.iter().filter_map(|sample| (figure.read)(sample, arm)), figure.unit)
-        };
+        let spread = |figure: &Figure| Spread::of(values(&good, arm, figure), figure.unit);
         let runs = || all.iter().filter_map(|sample| sample.run.as_ref());
         let builtin = arm.builtin().is_some();
         let stored_weights = manifest.shape().map(|shape| shape.weights_bytes).filter(|_| builtin);
@@ -173,6 +177,7 @@ impl<'a> Cell<'a> {
                 .and_then(|it| it.measured.process_peak_bytes),
             peak_method: good.first().and_then(|sample| sample.run.as_ref()?.method),
             peak_is_sampled_sum: runs().any(|run| run.summed),
+            work_is_hidden: !good.is_empty() && good.iter().all(|sample| is_hidden(sample, arm)),
             host_busy: runs().any(|run| run.host_load.busy()),
             host_swapped: runs().any(|run| run.host_load.swapped),
             peak_block: first.and_then(|it| it.peak_block.as_ref()),
@@ -187,6 +192,8 @@ impl<'a> Cell<'a> {
             arm_index,
             baseline_index: None,
             case: case_index,
+            refused_only_some: runs()
+                .any(|run| run.serving.as_ref().is_some_and(|it| it.completed() > 0)),
             has_estimate: estimate.is_some(),
             generate: arm.generate(&case),
             good,
@@ -212,6 +219,25 @@ impl<'a> Cell<'a> {
 
     pub fn figure(&self, figure: &Figure) -> Option<Spread> {
         self.figures.get(figure.key).copied().flatten()
+    }
+
+    /// Its median, marked if that is only a bound.
+    pub fn show(&self, figure: &Figure) -> Option<String> {
+        let bound = if figure.is_of_the_work && self.work_is_hidden { "at most " } else { "" };
+        Some(format!("{bound}{}", self.figure(figure)?.show()))
+    }
+
+    /// The samples that give its median.
+    pub fn values(&self, figure: &Figure) -> Vec<f64> {
+        values(&self.good, self.arm, figure)
+    }
+
+    /// The fewest and the most tokens that a server's replies decoded, if they did different work.
+    pub fn uneven_replies(&self) -> Option<(usize, usize)> {
+        let counts =
+            || self.runs().filter_map(|run| run.serving.as_ref()).flat_map(|it| &it.decoded_tokens);
+        let (fewest, most) = (counts().map(|it| it.0).min()?, counts().map(|it| it.0).max()?);
+        work::decoded_otherwise(fewest, most).then_some((fewest, most))
     }
 
     /// The cell's status, with its reason, as a sentence.
@@ -261,6 +287,18 @@ impl<'a> Cell<'a> {
         let load = |run: &Run| run.ready.as_ref().and_then(|ready| ready.seconds).unwrap_or(0.0);
         stats::median(self.runs().map(|run| run.wall_seconds - load(run))).unwrap_or(f64::INFINITY)
     }
+}
+
+fn is_hidden(sample: &Sample, arm: &ArmPlan) -> bool {
+    WorkPeak::of(sample, arm).is_some_and(|peak| peak.is_hidden)
+}
+
+/// A bound counts only where no sample gave the figure itself.
+fn values(samples: &[&Sample], arm: &ArmPlan, figure: &Figure) -> Vec<f64> {
+    let (bounds, exact): (Vec<&Sample>, Vec<_>) =
+        samples.iter().partition(|sample| figure.is_of_the_work && is_hidden(sample, arm));
+    let counted = if exact.is_empty() { bounds } else { exact };
+    counted.iter().filter_map(|sample| (figure.read)(sample, arm)).collect()
 }
 
 fn markers(arm: &ArmPlan, samples: &[&Sample]) -> Option<Markers> {

@@ -3,18 +3,17 @@
 use serde::Serialize;
 
 use super::cells::Cell;
-use super::figures::{self, ABOVE, Figure, PROCESS_PEAK};
+use super::figures::{self, ABOVE, DEVICE_PEAK, Figure, PROCESS_PEAK, WORK_PEAK};
+use super::gate::{self, Rise};
 use super::growth::Growth;
 use super::outputs::{Likeness, compare_archived};
 use super::retention::RetentionClass;
-use super::setting::describe_host;
 use super::stats::Spread;
-use super::{Summary, Verdict, work};
+use super::{Summary, Verdict, circumstances, failures, warnings, work};
 use crate::archive::Archive;
 use crate::archive::manifest::Manifest;
 use crate::archive::plan::{ArmPlan, Class};
 use crate::archive::sample::Status;
-use crate::files;
 use crate::units::{counted, signed_size};
 
 pub struct Side<'a> {
@@ -27,6 +26,10 @@ pub struct Comparison<'a> {
     /// Without a threshold there is no gate, and so it passes.
     pub verdict: Verdict,
     pub regressions: Vec<String>,
+    /// The questions that the samples leave open.
+    pub unsettled: Vec<String>,
+    /// The repetitions on each side that would settle those that are about scatter.
+    pub reps_to_settle: Option<usize>,
     pub warnings: Vec<String>,
     /// Of each arm that has one on either side.
     pub commits: Vec<Commits<'a>>,
@@ -34,9 +37,6 @@ pub struct Comparison<'a> {
     pub pairs: Vec<Pair<'a>>,
     #[serde(skip)]
     pub classes: Vec<Classes>,
-    /// Whether a figure is so near its limit that measuring again could change the verdict.
-    #[serde(skip)]
-    pub is_close: bool,
 }
 
 #[derive(Serialize)]
@@ -44,6 +44,8 @@ pub struct Commits<'a> {
     pub arm: String,
     pub old: Option<&'a str>,
     pub new: Option<&'a str>,
+    /// Of the uncommitted changes on each side.
+    pub diff_sha256: [Option<&'a str>; 2],
 }
 
 /// An old cell, and the new one in its place.
@@ -69,7 +71,7 @@ impl<'a> Side<'a> {
         Self { archive, summary: Summary::of(archive) }
     }
 
-    fn manifest(&self) -> &'a Manifest {
+    pub fn manifest(&self) -> &'a Manifest {
         &self.archive.manifest
     }
 
@@ -82,7 +84,7 @@ impl<'a> Side<'a> {
             .position(|it| it.name == arm.name && it.parameters == arm.parameters)
     }
 
-    fn cell_like(&self, cell: &Cell) -> Option<&Cell<'a>> {
+    pub fn cell_like(&self, cell: &Cell) -> Option<&Cell<'a>> {
         let arm_index = self.arm_like(cell.arm)?;
         let (prompt, tokens) = (&cell.key.prompt, cell.key.tokens);
         let same_case =
@@ -97,36 +99,59 @@ impl<'a> Comparison<'a> {
         let mut comparison = Self {
             verdict: Verdict::Pass,
             regressions: Vec::new(),
-            warnings: differences(old, new),
+            warnings: circumstances::differences(old, new),
             commits: Vec::new(),
             pairs: Vec::new(),
             classes: Vec::new(),
-            is_close: false,
+            unsettled: Vec::new(),
+            reps_to_settle: None,
         };
         for cell in old.summary.all_cells() {
             comparison.add_pair(old, new, cell, fail_above.unwrap_or(0.0));
         }
         for (old_index, arm) in old.manifest().plan.arms.iter().enumerate() {
             let Some(new_index) = new.arm_like(arm) else { continue };
-            for figure in figures::ALL.iter().filter(|it| it.gated || it.key == PROCESS_PEAK.key) {
+            for figure in [&WORK_PEAK, &DEVICE_PEAK] {
                 comparison.add_classes([(old, old_index), (new, new_index)], figure);
             }
-            let (old, new) =
-                (old.manifest().arms[old_index].commit(), new.manifest().arms[new_index].commit());
-            comparison.commits.extend(old.or(new).map(|_| Commits { arm: arm.label(), old, new }));
+            let facts = [&old.manifest().arms[old_index], &new.manifest().arms[new_index]];
+            let [old, new] = facts.map(|it| it.commit());
+            let diff_sha256 = facts.map(|it| it.revision.as_ref()?.diff_sha256.as_deref());
+            comparison.commits.extend(old.or(new).map(|_| Commits {
+                arm: arm.label(),
+                old,
+                new,
+                diff_sha256,
+            }));
         }
         if comparison.pairs.iter().all(|pair| pair.memory.is_none()) {
             comparison.regressions.push("No cell could be compared, so nothing is shown.".into());
         }
-        if new.summary.verdict == Verdict::Fail {
-            let list = match old.summary.verdict {
-                Verdict::Pass => &mut comparison.regressions,
-                Verdict::Fail => &mut comparison.warnings,
-            };
-            list.push("The new sweep's own verdict is fail.".into());
+        comparison.add_own_verdicts(&old.summary, &new.summary);
+        if fail_above.is_some() {
+            comparison.verdict =
+                Verdict::from_reasons(&comparison.regressions, &comparison.unsettled);
         }
-        comparison.verdict = Verdict::of(fail_above.is_none() || comparison.regressions.is_empty());
         comparison
+    }
+
+    fn add_own_verdicts(&mut self, old: &Summary, new: &Summary) {
+        let sentence = |age: &str, summary: &Summary| {
+            Some(format!(
+                "The {age} sweep's own verdict is {}. {}",
+                summary.verdict.name(),
+                summary.failures.first()?
+            ))
+        };
+        self.warnings.extend(sentence("old", old));
+        let list = match new.verdict {
+            _ if new.verdict <= old.verdict && new.failures.len() <= old.failures.len() => {
+                &mut self.warnings
+            }
+            Verdict::Fail => &mut self.regressions,
+            _ => &mut self.unsettled,
+        };
+        list.extend(sentence("new", new));
     }
 
     fn add_pair(&mut self, old: &Side, new: &'a Side<'a>, before: &'a Cell<'a>, allowed: f64) {
@@ -136,7 +161,18 @@ impl<'a> Comparison<'a> {
         let mut problems = Vec::new();
         if before.status == Status::Ok && after.is_none_or(|after| after.status != Status::Ok) {
             let status = after.map_or("not in the plan", |after| after.status.words());
-            problems.push(format!("it ran before, and is now {status}"));
+            let reason =
+                after.and_then(|it| it.reason.as_ref()).map(|reason| format!(" ({reason})"));
+            problems
+                .push(format!("it ran before, and is now {status}{}", reason.unwrap_or_default()));
+        } else if before.status != Status::Ok {
+            // An old sweep that was cut off could yet measure it.
+            let list = if before.status == Status::Pending {
+                &mut self.unsettled
+            } else {
+                &mut self.warnings
+            };
+            list.push(format!("Not compared: in the old sweep, {}.", before.explained()));
         }
         if let Some((after, (first, second))) =
             after.and_then(|it| Some((it, before.first().zip(it.first())?)))
@@ -160,8 +196,14 @@ impl<'a> Comparison<'a> {
                     problems.push(format!("its memory cannot be compared, since {difference}"))
                 }
                 None => {
-                    pair.memory = host_memory(before, after);
-                    problems.extend(self.rises(&pair, after, allowed));
+                    let memory =
+                        if have_like_loads(before, after) { &ABOVE } else { &PROCESS_PEAK };
+                    pair.memory = before.figure(memory).zip(after.figure(memory));
+                    // Samples do not differ from themselves, however they scatter.
+                    if before.key.prompt.is_none() && before.good != after.good {
+                        problems.extend(self.rises(before, after, allowed));
+                        problems.extend(self.new_leak(before, after));
+                    }
                 }
             }
         }
@@ -170,42 +212,89 @@ impl<'a> Comparison<'a> {
         self.pairs.push(pair);
     }
 
-    fn rises(&mut self, pair: &Pair, after: &Cell, allowed: f64) -> Vec<String> {
-        let (before, mut problems) = (pair.old, Vec::new());
-        if before.key.prompt.is_some() {
-            return problems;
+    /// Returns the regressions, and notes what is left open.
+    fn rises(&mut self, before: &Cell, after: &Cell, allowed: f64) -> Vec<String> {
+        let (key, mut problems) = (&before.key, Vec::new());
+        let mut held: Vec<_> =
+            figures::ALL.iter().filter_map(|figure| Some((figure, figure.gated?))).collect();
+        if !have_like_loads(before, after) {
+            held.retain(|(figure, _)| figure.key == DEVICE_PEAK.key);
+            held.push((&PROCESS_PEAK, "memory"));
         }
-        let mut held = vec![("memory", pair.memory)];
-        for figure in figures::ALL.iter().filter(|figure| figure.gated) {
-            held.push((figure.label, before.figure(figure).zip(after.figure(figure))));
-            if before.figure(figure).is_some() && after.figure(figure).is_none() {
-                problems.push(format!("its {} is no longer measured", figure.label));
+        for (figure, name) in held {
+            let Some(from) = before.figure(figure) else { continue };
+            let Some(to) = after.figure(figure) else {
+                problems.push(format!("{name} is no longer measured"));
+                continue;
+            };
+            if figure.is_of_the_work && (before.work_is_hidden || after.work_is_hidden) {
+                let is_shown = before.work_is_hidden == after.work_is_hidden;
+                let list = if is_shown { &mut self.warnings } else { &mut self.unsettled };
+                list.push(format!("{key}: the load's peak hides the work's, so only a bound of it is known. Use longer prompts."));
+                if !is_shown {
+                    continue;
+                }
             }
-        }
-        for (label, (from, to)) in held.into_iter().filter_map(|(label, pair)| Some((label, pair?)))
-        {
-            let rise = to.median - from.median;
-            let limit = (allowed * from.median.max(1.0)).max(from.noise()).max(to.noise());
-            let scatter = (from.max - from.min).max(to.max - to.min).max(from.noise() / 2.0);
-            self.is_close |= (rise - limit).abs() <= scatter && rise > scatter / 2.0;
-            if rise > limit {
-                let percent = 100.0 * rise / from.median.max(1.0);
-                problems.push(format!(
-                    "{label} rose by {percent:.1}%, from {} to {}",
+            let percent = 100.0 * (to.median - from.median) / from.median.max(1.0);
+            match gate::judge(&before.values(figure), &after.values(figure), allowed) {
+                Rise::Within => {}
+                Rise::Past => problems.push(format!(
+                    "{name} rose by {percent:.1}%, from {} to {}",
                     from.show(),
                     to.show()
-                ));
+                )),
+                Rise::NotSettled { reps } => {
+                    self.reps_to_settle = self.reps_to_settle.max(Some(reps));
+                    let reps = reps.max(before.samples.max(after.samples) + 1);
+                    self.unsettled.push(format!(
+                        "{key}: {name} went from {} to {}, and the scatter leaves open whether that passes the threshold. \
+                         About {} on each side would settle it: sweep both with --reps {reps}.",
+                        from.show(),
+                        to.show(),
+                        counted(reps - before.samples.min(after.samples), "more sample")
+                    ));
+                }
             }
         }
-        let growing =
-            |cell: &Cell| cell.retention.clone().filter(|it| it.class == RetentionClass::Growing);
-        if let (None, Some(kept)) = (growing(before), growing(after)) {
-            problems.push(format!(
+        for (age, cell) in [("old", before), ("new", after)] {
+            self.warnings.extend(
+                warnings::odd_sample(cell).map(|odd| format!("{key}: in the {age} sweep, {odd}.")),
+            );
+        }
+        let at_exit = warnings::rise_at_exit(after)
+            .filter(|rise| *rise > (1.0 + allowed) * warnings::rise_at_exit(before).unwrap_or(0.0));
+        self.warnings.extend(at_exit.map(|rise| {
+            format!("{key}: the process now rises by {} after its last phase, which the gate does not hold.", signed_size(rise))
+        }));
+        self.unsettled.extend(failures::of_replies(after));
+        problems
+    }
+
+    fn new_leak(&mut self, before: &Cell, after: &Cell) -> Option<String> {
+        let (was, kept) = (before.retention.as_ref().map(|it| it.class), after.retention.as_ref()?);
+        match (was, kept.class) {
+            (Some(RetentionClass::Growing), _)
+            | (_, RetentionClass::Flat | RetentionClass::Plateau) => None,
+            (Some(RetentionClass::NotSettled), RetentionClass::NotSettled) => {
+                self.warnings.push(format!(
+                    "{}: in both sweeps, memory is kept in steps that may go on.",
+                    before.key
+                ));
+                None
+            }
+            (_, RetentionClass::NotSettled) => {
+                self.unsettled.push(format!(
+                    "{}: it now keeps memory in steps that may go on. About {} in a process would settle it.",
+                    before.key,
+                    counted(kept.requests_to_settle?, "request")
+                ));
+                None
+            }
+            (_, RetentionClass::Growing) => Some(format!(
                 "it has begun to grow, by {} a request",
                 signed_size(kept.bytes_per_request)
-            ));
+            )),
         }
-        problems
     }
 
     /// `arms` are the old and the new side, each with the arm's index there.
@@ -222,7 +311,7 @@ impl<'a> Comparison<'a> {
             .zip(&after)
             .filter_map(|(a, b)| a.figure(figure).zip(b.figure(figure)))
             .collect();
-        if shifts.is_empty() && figure.gated {
+        if shifts.is_empty() && !figure.is_of_the_work {
             return;
         }
         let class = |(side, index): (&Side, usize), cells| {
@@ -231,13 +320,18 @@ impl<'a> Comparison<'a> {
         let (old, new) = (class(arms[0], &before), class(arms[1], &after));
         let arm = arms[0].0.manifest().plan.arms[arms[0].1].label();
         // An arm on the edge between two classes may cross it by noise alone.
-        let moved = shifts
-            .iter()
-            .any(|(from, to)| (to.median - from.median).abs() > from.noise().max(to.noise()));
-        if new > old && new != Class::TooFewPoints && moved {
-            let (from, to) = (old.words(), new.words());
-            self.regressions.push(format!(
-                "The growth of {arm} went from {from} to {to}, in its {}.",
+        let moved =
+            shifts.iter().any(|(from, to)| to.median - from.median > from.noise().max(to.noise()));
+        if new > old && moved {
+            let list = if new == Class::TooFewPoints {
+                &mut self.unsettled
+            } else {
+                &mut self.regressions
+            };
+            list.push(format!(
+                "The growth of {arm} went from {} to {}, in its {}.",
+                old.words(),
+                new.words(),
                 figure.label
             ));
         }
@@ -245,59 +339,10 @@ impl<'a> Comparison<'a> {
     }
 }
 
-/// Memory above the weights, or the whole peak where that is not known alike on both sides.
-fn host_memory(before: &Cell, after: &Cell) -> Option<(Spread, Spread)> {
+/// Whether both tell their load from their work, and in the same way. If not, only whole peaks compare.
+fn have_like_loads(before: &Cell, after: &Cell) -> bool {
     let warmup = |cell: &Cell| cell.arm.server().map(|server| server.warmup);
-    let alike = before.above_basis == after.above_basis && warmup(before) == warmup(after);
-    let both = |figure| before.figure(figure).zip(after.figure(figure));
-    both(&ABOVE).filter(|_| alike).or(both(&PROCESS_PEAK))
-}
-
-fn differences(old: &Side, new: &Side) -> Vec<String> {
-    let mut found = Vec::new();
-    let mut check = |what: &str, describe: &dyn Fn(&Side) -> Option<String>| {
-        let [before, after] = [old, new].map(|side| describe(side).unwrap_or("unknown".into()));
-        if before != after {
-            found.push(format!("The {what} differs: it was {before}, and is {after}."));
-        }
-    };
-    check("host", &|side| Some(describe_host(&side.manifest().host)));
-    check("model", &|side| {
-        let files = &side.manifest().model.as_ref()?.files;
-        Some(format!("files with hash {}", &files::sha256(format!("{files:?}"))[..12]))
-    });
-    check("number of decoded tokens", &|side| Some(side.manifest().plan.generate.to_string()));
-    for arm in old.manifest().plan.arms.iter().filter(|arm| new.arm_like(arm).is_some()) {
-        check(&format!("engine of {}", arm.label()), &|side| {
-            let engine = super::setting::engine_of(
-                side.manifest(),
-                &side.summary.cells,
-                side.arm_like(arm)?,
-            )?;
-            Some(format!("{} {} ({})", engine.name, engine.version, engine.device))
-        });
-    }
-    let prompt = |side: &Side, cell: &Cell| {
-        let planned = side.manifest().prompts.as_ref()?.sha256.get(cell.case)?.clone();
-        planned.or_else(|| cell.runs().find_map(|run| run.prompt_sha256.clone()))
-    };
-    let mut prompts = old
-        .summary
-        .cells
-        .iter()
-        .filter_map(|cell| prompt(old, cell).zip(prompt(new, new.cell_like(cell)?)));
-    if prompts.any(|(before, after)| before != after) {
-        found.push("The prompts differ, so the outputs will too.".into());
-    }
-    let added = new.summary.all_cells().filter(|cell| old.cell_like(cell).is_none()).count();
-    if added > 0 {
-        found.push(format!(
-            "Not compared: {} that only the new archive has.",
-            counted(added, "cell")
-        ));
-    }
-    if old.summary.synthetic_weights || new.summary.synthetic_weights {
-        found.push("The weights are synthetic.".into());
-    }
-    found
+    before.above_basis.is_some()
+        && before.above_basis == after.above_basis
+        && warmup(before) == warmup(after)
 }

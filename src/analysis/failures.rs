@@ -2,14 +2,16 @@
 
 use super::Summary;
 use super::cells::Cell;
-use super::figures::{DEVICE_PEAK, PROCESS_PEAK};
+use super::figures::{ALLOCATOR_PEAK, PROCESS_PEAK};
 use super::growth::Growth;
 use super::outputs::Likeness;
+use super::work::decoded_otherwise;
 use crate::archive::Archive;
-use crate::archive::plan::{ArmPlan, Class};
+use crate::archive::manifest::Manifest;
+use crate::archive::plan::Class;
 use crate::archive::sample::Status;
 use crate::judge::assess::cut_short;
-use crate::units::{count, listed, size};
+use crate::units::{count, counted, listed, size, tokens};
 
 pub fn of(archive: &Archive, summary: &Summary) -> Vec<String> {
     let manifest = &archive.manifest;
@@ -20,12 +22,14 @@ pub fn of(archive: &Archive, summary: &Summary) -> Vec<String> {
             cell.counted_tokens.and_then(|counted| cut_short(cell.arm, cell.key.tokens, counted));
         failures.extend(cut.map(|reason| format!("For {}, {reason}", cell.key)));
     }
-    for (index, arm) in manifest.plan.arms.iter().enumerate() {
-        failures.extend(summary.cells_of(index).filter_map(of_assertions));
-        // One shard has too few lengths to say. The merged archive is held to it.
-        if manifest.shard.is_none() {
-            let laws = summary.growth.iter().filter(|growth| growth.arm_index == index);
-            failures.extend(laws.filter_map(|growth| of_growth(arm, growth)));
+    failures.extend(summary.cells.iter().filter_map(of_assertions));
+    for (subject, growth, worst) in asserted_growth(manifest, summary) {
+        if growth.class > worst && growth.class != Class::TooFewPoints {
+            failures.push(format!(
+                "{subject} is {}, which is worse than its `max_growth` of {}.",
+                growth.class.words(),
+                worst.words()
+            ));
         }
     }
     let measured_nothing = summary.cells.iter().all(|cell| cell.samples == 0);
@@ -36,16 +40,47 @@ pub fn of(archive: &Archive, summary: &Summary) -> Vec<String> {
             manifest.slots().count()
         ));
     } else if measured_nothing && manifest.shard.is_none() {
-        failures.push("No cell was measured: use shorter prompts or a larger --budget.".into());
+        let only_too_large = failures.is_empty();
+        let advice = if only_too_large { ": use shorter prompts or a larger --budget" } else { "" };
+        failures.push(format!("No cell was measured{advice}."));
     }
     failures
+}
+
+/// The questions that the samples leave open.
+pub fn unsettled(manifest: &Manifest, summary: &Summary) -> Vec<String> {
+    let open = asserted_growth(manifest, summary)
+        .filter(|(_, growth, _)| growth.class == Class::TooFewPoints);
+    let of_growth = open.map(|(subject, growth, _)| {
+        let lengths = listed(growth.further_lengths.iter().map(|&length| count(length)));
+        format!("{subject} has a `max_growth`, but these lengths do not settle its class: add {lengths}.")
+    });
+    of_growth.chain(summary.all_cells().filter_map(of_replies)).collect()
+}
+
+pub fn of_replies(cell: &Cell) -> Option<String> {
+    let (fewest, most) = cell.uneven_replies()?;
+    let counts =
+        || cell.runs().filter_map(|run| run.serving.as_ref()).flat_map(|it| &it.decoded_tokens);
+    let short: usize =
+        counts().filter(|(tokens, _)| decoded_otherwise(*tokens, most)).map(|it| it.1).sum();
+    Some(format!(
+        "For {}, {} of {} replies decoded as few as {} where others decoded {}, so they may not have done the work. \
+         If the model ends those prompts early, add `ignore_eos = true` to the arm's `body`.",
+        cell.key,
+        count(short),
+        count(counts().map(|it| it.1).sum()),
+        tokens(fewest),
+        count(most)
+    ))
 }
 
 fn of_status(cell: &Cell, summary: &Summary) -> Option<String> {
     // A server may refuse what would not fit. One that answers nothing at all is set up wrongly.
     let never_answered =
         || summary.all_cells().all(|other| other.arm_index != cell.arm_index || other.samples == 0);
-    let failed = cell.status.is_a_fault() || (cell.status == Status::Rejected && never_answered());
+    let failed = cell.status.is_a_fault()
+        || (cell.status == Status::Rejected && (never_answered() || cell.refused_only_some));
     failed.then(|| cell.explained())
 }
 
@@ -72,25 +107,34 @@ fn of_assertions(cell: &Cell) -> Option<String> {
         ));
     }
     let (ceiling, peak) = (assertions.max_peak_bytes?, cell.figure(&PROCESS_PEAK)?);
-    (peak.median > ceiling as f64).then(|| {
-        format!("{} peaks at {}, over its `max_peak` of {}.", cell.key, peak.show(), size(ceiling))
+    (peak.max > ceiling as f64).then(|| {
+        let over = cell.values(&PROCESS_PEAK).iter().filter(|&&peak| peak > ceiling as f64).count();
+        format!(
+            "{} peaks at {}, over its `max_peak` of {}, in {over} of {}.",
+            cell.key,
+            size(peak.max as u64),
+            size(ceiling),
+            counted(cell.samples, "sample")
+        )
     })
 }
 
-fn of_growth(arm: &ArmPlan, growth: &Growth) -> Option<String> {
-    let held = [PROCESS_PEAK.growth, DEVICE_PEAK.growth].contains(&Some(growth.figure));
-    let worst = arm.assertions.max_growth.filter(|_| held)?;
-    let subject = format!("The {} of {}", growth.figure_label, arm.label());
-    match growth.class {
-        Class::TooFewPoints => Some(format!(
-            "{subject} has a `max_growth`, but these lengths do not settle its class: add {}.",
-            listed(growth.further_lengths.iter().map(|&length| count(length)))
-        )),
-        class if class > worst => Some(format!(
-            "{subject} is {}, which is worse than its `max_growth` of {}.",
-            class.words(),
-            worst.words()
-        )),
-        _ => None,
-    }
+/// Each growth that is under a `max_growth`, with its name and that class. One shard has too few
+/// lengths to say, and the merged archive is held to it.
+fn asserted_growth<'a>(
+    manifest: &'a Manifest,
+    summary: &'a Summary,
+) -> impl Iterator<Item = (String, &'a Growth<'a>, Class)> {
+    let held = summary
+        .growth
+        .iter()
+        .filter(|it| manifest.shard.is_none() && Some(it.figure) != ALLOCATOR_PEAK.growth);
+    held.filter_map(|growth| {
+        let arm = &manifest.plan.arms[growth.arm_index];
+        Some((
+            format!("The {} of {}", growth.figure_label, arm.label()),
+            growth,
+            arm.assertions.max_growth?,
+        ))
+    })
 }

@@ -1,6 +1,7 @@
 //! The figures of a cell. Each is one row of `ALL`, from which the summary, the CSV, the tables,
 //! the plots, the growth laws and `compare` all take it.
 
+use super::phases::WorkPeak;
 use crate::archive::plan::ArmPlan;
 use crate::archive::sample::Sample;
 use crate::units;
@@ -35,8 +36,10 @@ pub struct Figure {
     pub growth: Option<&'static str>,
     /// The file of a plain plot of it against the prompt's length.
     pub plot: Option<&'static str>,
-    /// Whether `compare --fail-above` holds it as well as the host's memory.
-    pub gated: bool,
+    /// Its name in the sentences of `compare --fail-above`, if that holds it.
+    pub gated: Option<&'static str>,
+    /// Whether it is only a bound where the load's peak hides the work's.
+    pub is_of_the_work: bool,
 }
 
 const UNREPORTED: Option<&str> = Some("the arm does not report it");
@@ -49,7 +52,8 @@ const DETAIL: Figure = Figure {
     placement: Placement::Details,
     growth: None,
     plot: None,
-    gated: false,
+    gated: None,
+    is_of_the_work: false,
 };
 
 pub const PROCESS_PEAK: Figure = Figure {
@@ -57,7 +61,17 @@ pub const PROCESS_PEAK: Figure = Figure {
     label: "process peak",
     read: |sample, _| bytes(sample.measured.process_peak_bytes),
     placement: Placement::Memory,
+    ..DETAIL
+};
+
+/// The process peak without the load and the exit, where the arm tells those apart.
+pub const WORK_PEAK: Figure = Figure {
+    key: "work_peak_bytes",
+    label: "peak of the work",
+    read: |sample, arm| Some(WorkPeak::of(sample, arm)?.bytes as f64),
+    placement: Placement::Nowhere,
     growth: Some("process_peak"),
+    is_of_the_work: true,
     ..DETAIL
 };
 
@@ -78,7 +92,7 @@ pub const DEVICE_PEAK: Figure = Figure {
     placement: Placement::Memory,
     growth: Some("device_peak"),
     plot: Some("device-peak.svg"),
-    gated: true,
+    gated: Some("GPU peak"),
     ..DETAIL
 };
 
@@ -90,11 +104,12 @@ pub const ABOVE: Figure = Figure {
         let measured = &sample.measured;
         let floor =
             if arm.builtin().is_some() { measured.weights_bytes } else { measured.loaded_bytes() };
-        let work_peak = sample.run.as_ref().and_then(|run| run.work_peak_bytes);
-        Some(work_peak.or(measured.process_peak_bytes)?.saturating_sub(floor?) as f64)
+        Some(WorkPeak::of(sample, arm)?.bytes.saturating_sub(floor?) as f64)
     },
     absent: Some("the arm does not report its memory after load"),
     placement: Placement::Nowhere,
+    gated: Some("memory"),
+    is_of_the_work: true,
     ..DETAIL
 };
 
@@ -102,6 +117,15 @@ pub const LOADED: Figure = Figure {
     key: "loaded_bytes",
     label: "after load",
     read: |sample, _| bytes(sample.measured.loaded_bytes()),
+    gated: Some("memory after load"),
+    ..DETAIL
+};
+
+pub const LOAD_PEAK: Figure = Figure {
+    key: "load_peak_bytes",
+    label: "peak in load",
+    read: |sample, _| bytes(sample.measured.phase("load")?.process_peak_bytes),
+    gated: Some("the load's peak"),
     ..DETAIL
 };
 
@@ -125,18 +149,13 @@ pub const DECODED: Figure = Figure {
     ..DETAIL
 };
 
-pub static ALL: [Figure; 12] = [
+pub static ALL: [Figure; 13] = [
     PROCESS_PEAK,
     ALLOCATOR_PEAK,
     DEVICE_PEAK,
     ABOVE,
     LOADED,
-    Figure {
-        key: "load_peak_bytes",
-        label: "peak in load",
-        read: |sample, _| bytes(sample.measured.phase("load")?.process_peak_bytes),
-        ..DETAIL
-    },
+    LOAD_PEAK,
     Figure {
         key: "settled_bytes",
         label: "after settling",
@@ -172,6 +191,7 @@ pub static ALL: [Figure; 12] = [
         },
         ..DETAIL
     },
+    WORK_PEAK,
 ];
 
 fn bytes(count: Option<u64>) -> Option<f64> {

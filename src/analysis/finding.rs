@@ -2,7 +2,7 @@
 
 use super::Summary;
 use super::cells::{Cell, Markers};
-use super::figures::{ABOVE, DEVICE_PEAK, Figure, PROCESS_PEAK};
+use super::figures::{ABOVE, DEVICE_PEAK, Figure, PROCESS_PEAK, WORK_PEAK};
 use super::outputs::Likeness;
 use super::retention::RetentionClass;
 use crate::archive::manifest::Manifest;
@@ -29,7 +29,7 @@ pub fn of(manifest: &Manifest, summary: &Summary) -> String {
 fn headline_cells<'c, 'a>(cells: &'c [Cell<'a>]) -> Option<(&'c Cell<'a>, Vec<&'c Cell<'a>>)> {
     let mut candidates = Vec::new();
     for row in cells.chunk_by(|a, b| a.case == b.case) {
-        for cell in row.iter().rev().filter(|cell| cell.figure(&PROCESS_PEAK).is_some()) {
+        for cell in row.iter().rev().filter(|cell| cell.figure(&WORK_PEAK).is_some()) {
             let against = |other: &&Cell| {
                 other.baseline_index == Some(cell.arm_index) && other.reduction.is_some()
             };
@@ -40,9 +40,7 @@ fn headline_cells<'c, 'a>(cells: &'c [Cell<'a>]) -> Option<(&'c Cell<'a>, Vec<&'
 }
 
 fn controlled(cell: &Cell) -> f64 {
-    cell.figure(&DEVICE_PEAK)
-        .or(cell.figure(&PROCESS_PEAK))
-        .map_or(f64::INFINITY, |peak| peak.median)
+    cell.figure(&DEVICE_PEAK).or(cell.figure(&WORK_PEAK)).map_or(f64::INFINITY, |peak| peak.median)
 }
 
 /// First what the arms control, then the whole peak.
@@ -55,8 +53,15 @@ fn memory(baseline: &Cell, named: &[&Cell], others: usize) -> Vec<String> {
     let mut clauses = Vec::new();
     clauses.extend(moves("the GPU's peak", &DEVICE_PEAK, baseline, named));
     clauses.extend(above.and_then(|subject| moves(&subject, &ABOVE, baseline, named)));
-    let whole = if clauses.is_empty() { "peak memory" } else { "the whole process's peak memory" };
-    clauses.extend(moves(whole, &PROCESS_PEAK, baseline, named));
+    let is_whole = |cell: &Cell| cell.values(&WORK_PEAK) == cell.values(&PROCESS_PEAK);
+    let whole = match clauses.is_empty() {
+        _ if !is_whole(baseline) || !named.iter().all(|cell| is_whole(cell)) => {
+            "the process's peak during the work"
+        }
+        true => "peak memory",
+        false => "the whole process's peak memory",
+    };
+    clauses.extend(moves(whole, &WORK_PEAK, baseline, named));
 
     let among = if others > named.len() {
         format!(", the lowest of {others} other arms")
@@ -73,7 +78,7 @@ fn memory(baseline: &Cell, named: &[&Cell], others: usize) -> Vec<String> {
 /// `subject fell from 9 MiB (a) to 3 MiB (b, 67% less)`. `None` unless every cell has the figure.
 fn moves(subject: &str, figure: &Figure, baseline: &Cell, others: &[&Cell]) -> Option<String> {
     let from = baseline.figure(figure)?;
-    let start = format!("{} ({})", from.show(), baseline.key.arm_label());
+    let start = format!("{} ({})", baseline.show(figure)?, baseline.key.arm_label());
     if others.is_empty() {
         return Some(format!("{subject} was {start}"));
     }
@@ -137,7 +142,7 @@ fn longest_prompts(
 fn retention(cells: &[Cell]) -> Option<String> {
     let kept = cells.iter().filter_map(|cell| Some((cell, cell.retention.as_ref()?)));
     let (cell, kept) =
-        kept.max_by_key(|(_, it)| (it.bytes_per_request as u64, it.plateau_rise_bytes))?;
+        kept.max_by_key(|(_, it)| (it.class, it.bytes_per_request as u64, it.plateau_rise_bytes))?;
     let over = format!("Over {}, the memory of {}", counted(kept.requests, "request"), cell.key);
     Some(match kept.class {
         RetentionClass::Flat => format!("{over} stayed flat."),
@@ -145,6 +150,10 @@ fn retention(cells: &[Cell]) -> Option<String> {
             "{over} rose to a plateau of {} by request {}.",
             size(kept.plateau_bytes?),
             count(kept.plateau_from_request?)
+        ),
+        RetentionClass::NotSettled => format!(
+            "{over} rose in steps, and has not stood still for long enough to show a plateau: {} would settle it.",
+            counted(kept.requests_to_settle?, "request")
         ),
         RetentionClass::Growing => format!(
             "{over} kept growing, by {} a request, and would pass the budget at request {}. A cache that \

@@ -2,8 +2,8 @@
 
 use serde::Serialize;
 
-use super::cells::Cell;
-use super::figures::{self, ALLOCATOR_PEAK, Figure, LOADED, PROCESS_PEAK};
+use super::cells::{Basis, Cell};
+use super::figures::{self, ABOVE, ALLOCATOR_PEAK, Figure, LOADED, WORK_PEAK};
 use crate::archive::builtin::Scores;
 use crate::archive::key::Parameters;
 use crate::archive::manifest::Manifest;
@@ -22,6 +22,8 @@ pub struct Growth<'a> {
     pub figure: &'static str,
     pub class: Class,
     pub law: Option<Law>,
+    /// The shortest and the longest length that it rests on. It says nothing of others.
+    pub between_tokens: Option<[usize; 2]>,
     /// The law's slope at the longest measured length.
     pub bytes_per_token: Option<f64>,
     /// c, in f32 buffers of [heads, L, L].
@@ -48,27 +50,44 @@ pub struct Prediction {
     pub growth_error: Option<f64>,
 }
 
+/// The memory above load has a law of its own only where the load changes with the length.
+pub const ABOVE_LOAD: Figure =
+    Figure { label: "peak above load", growth: Some("above_load"), ..ABOVE };
+
 /// One for each arm and each figure that it has.
 pub fn all<'a>(manifest: &'a Manifest, cells: &[Cell]) -> Vec<Growth<'a>> {
-    let mut laws = Vec::new();
+    let (mut laws, mut above_load) = (Vec::new(), Vec::new());
+    let mut with_laws: Vec<_> =
+        figures::ALL.iter().filter(|figure| figure.growth.is_some()).collect();
+    with_laws.sort_by_key(|figure| figure.key != WORK_PEAK.key);
     for arm_index in 0..manifest.plan.arms.len() {
         let own: Vec<_> = cells.iter().filter(|cell| cell.arm_index == arm_index).collect();
-        for figure in figures::ALL.iter().filter(|figure| figure.growth.is_some()) {
-            if figure.key == PROCESS_PEAK.key
-                || own.iter().any(|cell| cell.figure(figure).is_some())
-            {
+        for figure in &with_laws {
+            if figure.key == WORK_PEAK.key || own.iter().any(|cell| cell.figure(figure).is_some()) {
                 laws.push(Growth::of(manifest, arm_index, figure, &own));
             }
         }
+        let loads: Vec<_> = own.iter().filter_map(|cell| cell.figure(&LOADED)).collect();
+        let load_varies = loads
+            .iter()
+            .any(|a| loads.iter().any(|b| a.median - b.median > a.noise().max(b.noise())));
+        if load_varies && own.iter().any(|cell| cell.above_basis == Some(Basis::MemoryAfterLoad)) {
+            above_load.push(Growth::of(manifest, arm_index, &ABOVE_LOAD, &own));
+        }
     }
+    laws.append(&mut above_load);
     laws
 }
 
 impl<'a> Growth<'a> {
     pub fn of(manifest: &'a Manifest, arm_index: usize, figure: &Figure, cells: &[&Cell]) -> Self {
         let arm = &manifest.plan.arms[arm_index];
-        let measured: Vec<_> =
-            cells.iter().filter_map(|cell| Some((*cell, cell.figure(figure)?))).collect();
+        let is_exact = |cell: &&&Cell| !(figure.is_of_the_work && cell.work_is_hidden);
+        let measured: Vec<_> = cells
+            .iter()
+            .filter(is_exact)
+            .filter_map(|cell| Some((*cell, cell.figure(figure)?)))
+            .collect();
         let noise = measured.iter().map(|(_, spread)| spread.noise()).fold(0.0, f64::max);
         let points: Vec<_> =
             measured.iter().map(|(cell, spread)| (cell.length(), spread.median)).collect();
@@ -98,6 +117,7 @@ impl<'a> Growth<'a> {
             figure: figure.growth.unwrap_or_default(),
             class,
             law,
+            between_tokens: law.map(|_| [points[0].0 as usize, longest as usize]),
             bytes_per_token: law.map(|law| law.b + 2.0 * law.c * longest),
             quadratic_buffers: buffers.filter(|_| class == Class::Quadratic),
             flat_but_for_kv_cache: class == Class::Linear && rest == Class::Flat,
@@ -127,7 +147,7 @@ impl Prediction {
     fn of(manifest: &Manifest, arm_index: usize, figure: &Figure, cells: &[&Cell]) -> Option<Self> {
         let facts = &manifest.arms[arm_index];
         let estimate = |case: usize| match figure.key {
-            key if key == PROCESS_PEAK.key => Some(*facts.estimated_bytes.get(case)? as f64),
+            key if key == WORK_PEAK.key => Some(*facts.estimated_bytes.get(case)? as f64),
             key if key == ALLOCATOR_PEAK.key => {
                 Some(facts.ledgers.get(case)?.allocator_bytes as f64)
             }
@@ -157,11 +177,14 @@ impl Prediction {
 }
 
 fn floor(figure: &Figure, cells: &[&Cell]) -> f64 {
+    if figure.key == ABOVE.key {
+        return 0.0;
+    }
     let weights = |cell: &&Cell| cell.weights_bytes.map(|bytes| bytes as f64);
     let loaded = |cell: &&Cell| Some(cell.figure(&LOADED)?.min);
     let lowest = |values: &mut dyn Iterator<Item = f64>| values.reduce(f64::min);
     let after_load =
-        lowest(&mut cells.iter().filter_map(loaded)).filter(|_| figure.key == PROCESS_PEAK.key);
+        lowest(&mut cells.iter().filter_map(loaded)).filter(|_| figure.key == WORK_PEAK.key);
     after_load.or(lowest(&mut cells.iter().filter_map(weights))).unwrap_or(0.0)
 }
 
@@ -186,6 +209,10 @@ fn further_lengths(series: &Series, cells: &[&Cell]) -> Vec<usize> {
     let mut lengths = series.further_lengths(cells.first().map_or(8, |cell| cell.key.tokens));
     if let (Some(_), Some(&(longest, _))) = (ceiling, series.points.last()) {
         lengths = [0.3, 0.6, 0.8].map(|share| (longest * share).ceil() as usize).into();
+    }
+    // The work comes out from behind the load's peak only at a greater length.
+    if let (None, Some(last)) = (ceiling, cells.last().filter(|cell| cell.work_is_hidden)) {
+        lengths = [2, 3, 4].map(|times| times * last.key.tokens).into();
     }
     lengths.retain(|length| cells.iter().all(|cell| cell.key.tokens != *length));
     lengths.dedup();

@@ -5,12 +5,15 @@
 pub mod axes;
 pub mod buffers;
 pub mod cells;
+mod circumstances;
 pub mod compare;
 mod failures;
 pub mod figures;
 mod finding;
+pub mod gate;
 pub mod growth;
 pub mod outputs;
+pub mod phases;
 pub mod reach;
 pub mod retention;
 mod rivals;
@@ -19,19 +22,22 @@ pub mod stats;
 pub mod warnings;
 mod work;
 
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 
 use crate::archive::{Archive, VERSION};
 use axes::{FastestSetting, RequestCost};
 use buffers::Explanation;
 use cells::Cell;
+use figures::Figure;
 use growth::Growth;
 use reach::Reach;
 
-#[derive(Clone, Copy, PartialEq, Serialize)]
+#[derive(Clone, Copy, PartialEq, PartialOrd, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Verdict {
     Pass,
+    /// Nothing has failed, but the samples leave a question open.
+    NotSettled,
     Fail,
 }
 
@@ -39,13 +45,17 @@ pub enum Verdict {
 pub struct Summary<'a> {
     pub format: u32,
     pub tool_version: &'static str,
+    /// Scripts know two of these, so one that is not settled is stored as `fail`.
+    #[serde(serialize_with = "pass_or_fail")]
     pub verdict: Verdict,
     pub complete: bool,
     pub synthetic_weights: bool,
     /// The device, the engines and the kind of weights.
     pub setting: String,
     pub finding: String,
+    /// Every reason why it does not pass, and those of them that more samples could remove.
     pub failures: Vec<String>,
+    pub unsettled: Vec<String>,
     pub warnings: Vec<String>,
     pub cells: Vec<Cell<'a>>,
     /// The cells of the plan's real prompts.
@@ -64,8 +74,24 @@ impl Verdict {
     }
 
     pub fn name(self) -> &'static str {
-        if self == Self::Pass { "pass" } else { "fail" }
+        match self {
+            Self::Pass => "pass",
+            Self::NotSettled => "not settled",
+            Self::Fail => "fail",
+        }
     }
+
+    pub fn from_reasons(failures: &[String], unsettled: &[String]) -> Self {
+        match (failures, unsettled) {
+            ([], []) => Self::Pass,
+            ([], _) => Self::NotSettled,
+            _ => Self::Fail,
+        }
+    }
+}
+
+fn pass_or_fail<S: Serializer>(verdict: &Verdict, serializer: S) -> Result<S::Ok, S::Error> {
+    Verdict::of(*verdict == Verdict::Pass).serialize(serializer)
 }
 
 impl<'a> Summary<'a> {
@@ -84,8 +110,9 @@ impl<'a> Summary<'a> {
             setting: setting::sentence(manifest, &cells),
             finding: String::new(),
             failures: Vec::new(),
+            unsettled: Vec::new(),
             warnings: Vec::new(),
-            longest_prompts: reach::all(manifest, &cells, &growth),
+            longest_prompts: reach::all(archive, &cells, &growth),
             fastest_settings: axes::fastest(&cells),
             request_costs: axes::request_costs(&cells),
             explanation: manifest.plan.explain.then(|| Explanation::of(&archive.traces, &cells)),
@@ -94,7 +121,9 @@ impl<'a> Summary<'a> {
             prompts,
         };
         summary.failures = failures::of(archive, &summary);
-        summary.verdict = Verdict::of(summary.failures.is_empty());
+        summary.unsettled = failures::unsettled(manifest, &summary);
+        summary.verdict = Verdict::from_reasons(&summary.failures, &summary.unsettled);
+        summary.failures.extend(summary.unsettled.clone());
         summary.warnings = warnings::of(manifest, &summary);
         summary.finding = finding::of(manifest, &summary);
         summary
@@ -109,13 +138,17 @@ impl<'a> Summary<'a> {
         self.cells.iter().chain(&self.prompts)
     }
 
-    /// The growth that tells most about an arm: of its GPU peak if it has one, else of its process peak.
-    pub fn main_growth(&self, arm_index: usize) -> Option<&Growth<'a>> {
-        let of = |figure: figures::Figure| {
+    /// How the arm's figures of this kind grow. Those above a floor that stands still grow as the work's peak does.
+    pub fn growth_of(&self, arm_index: usize, figure: &Figure) -> Option<&Growth<'a>> {
+        let of = |figure: &Figure| {
             self.growth
                 .iter()
                 .find(|it| it.arm_index == arm_index && Some(it.figure) == figure.growth)
         };
-        of(figures::DEVICE_PEAK).or(of(figures::PROCESS_PEAK))
+        if figure.key == figures::ABOVE.key {
+            of(&growth::ABOVE_LOAD).or(of(&figures::WORK_PEAK))
+        } else {
+            of(figure)
+        }
     }
 }

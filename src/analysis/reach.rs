@@ -3,17 +3,20 @@
 use serde::Serialize;
 
 use super::cells::Cell;
-use super::figures::PROCESS_PEAK;
+use super::figures::WORK_PEAK;
 use super::growth::Growth;
+use crate::archive::Archive;
 use crate::archive::key::Parameters;
-use crate::archive::manifest::Manifest;
 use crate::archive::plan::Class;
 use crate::archive::sample::Status;
+use crate::archive::trace::Source;
 use crate::{limits, units};
 
-/// A law that no dry run backs is carried to this many times the longest measured prompt. Farther
-/// out, a buffer that was too small to see may be the peak.
-const FARTHEST: usize = 16;
+/// A law is carried to this many times the longest measured prompt. Farther out, a buffer that was
+/// too small to see may be the peak.
+const FARTHEST: usize = 2;
+/// A buffer whose size follows a higher power of the length than this outgrows any line.
+const STEEPEST_LINEAR_POWER: f64 = 1.5;
 
 #[derive(Serialize)]
 pub struct Reach<'a> {
@@ -27,7 +30,8 @@ pub struct Reach<'a> {
 }
 
 /// One for each arm.
-pub fn all<'a>(manifest: &'a Manifest, cells: &[Cell], laws: &[Growth]) -> Vec<Reach<'a>> {
+pub fn all<'a>(archive: &'a Archive, cells: &[Cell], laws: &[Growth]) -> Vec<Reach<'a>> {
+    let manifest = &archive.manifest;
     let context = manifest.context_tokens();
     let mut reaches = Vec::new();
     for (index, arm) in manifest.plan.arms.iter().enumerate() {
@@ -39,7 +43,9 @@ pub fn all<'a>(manifest: &'a Manifest, cells: &[Cell], laws: &[Growth]) -> Vec<R
         // The host's budget says nothing about what fits on a GPU.
         let on_gpu = own().any(Cell::uses_a_gpu);
         let law =
-            laws.iter().find(|it| it.arm_index == index && Some(it.figure) == PROCESS_PEAK.growth);
+            laws.iter().find(|it| it.arm_index == index && Some(it.figure) == WORK_PEAK.growth);
+        let law = law
+            .filter(|it| it.class == Class::Quadratic || !traces_a_square(archive, &arm.label()));
         let by_law = || by_law(law?, measured_tokens?, manifest.budget_bytes, context);
         let predicted = manifest.arms[index].longest_fitting_tokens.or_else(by_law);
         let predicted_tokens = predicted.filter(|&tokens| {
@@ -58,6 +64,20 @@ pub fn all<'a>(manifest: &'a Manifest, cells: &[Cell], laws: &[Growth]) -> Vec<R
     reaches
 }
 
+/// Whether any buffer in the arm's two longest traces grows faster than a line, even one that is not
+/// yet at the peak.
+fn traces_a_square(archive: &Archive, arm_label: &str) -> bool {
+    let own = archive.traces.iter().filter(|it| it.cell.arm_label() == arm_label);
+    let traces: Vec<_> =
+        own.filter_map(|it| Some((it.cell.tokens as f64, it.trace.as_ref()?))).collect();
+    let [.., (shorter, before), (longer, after)] = traces[..] else { return false };
+    after.sources.iter().any(|now| {
+        let most =
+            |then: &Source| then.most_bytes as f64 * (longer / shorter).powf(STEEPEST_LINEAR_POWER);
+        before.source(&now.origin).is_some_and(|then| now.most_bytes as f64 > most(then))
+    })
+}
+
 /// Rounded down to two digits, since a law is no more exact than that so far out.
 fn by_law(
     growth: &Growth,
@@ -65,17 +85,12 @@ fn by_law(
     budget_bytes: u64,
     context: Option<usize>,
 ) -> Option<usize> {
-    let law = match growth.class {
-        Class::Linear | Class::Quadratic => growth.law,
-        Class::TooFewPoints => {
-            growth.predicted.filter(|it| it.class != Class::Flat).map(|it| it.law)
-        }
-        Class::Flat => None,
-    };
+    let is_backed = growth.predicted.is_none_or(|it| it.class == growth.class);
+    let law = growth.law.filter(|_| is_backed && growth.class != Class::Flat);
     let tokens = (law?.reaches(budget_bytes as f64)? as usize).clamp(1, limits::TOKENS);
     let unit = 10usize.pow(tokens.ilog10().saturating_sub(1));
     let tokens = (tokens / unit * unit).min(context.unwrap_or(usize::MAX));
-    (growth.predicted.is_some() || tokens <= FARTHEST * measured_tokens).then_some(tokens)
+    (tokens <= FARTHEST * measured_tokens).then_some(tokens)
 }
 
 impl Reach<'_> {

@@ -19,6 +19,8 @@ const MOST_KEPT_WORKSPACES: usize = 4;
 pub enum RetentionClass {
     Flat,
     Plateau,
+    /// It rose in steps, and the next may yet come.
+    NotSettled,
     Growing,
 }
 
@@ -34,6 +36,8 @@ pub struct Retention {
     pub plateau_bytes: Option<u64>,
     pub plateau_rise_bytes: Option<u64>,
     pub plateau_from_request: Option<usize>,
+    /// Where it is not settled: how many would show a plateau, if there is one.
+    pub requests_to_settle: Option<usize>,
     /// If it went on growing.
     pub passes_budget_at_request: Option<u64>,
     /// The requests answered, and the memory then.
@@ -42,16 +46,18 @@ pub struct Retention {
 }
 
 impl Retention {
-    /// That of the median sample, or `None` with too few readings. `peak_bytes` includes what a
+    /// That of the sample that keeps the most, or `None` with too few readings. `peak_bytes` includes what a
     /// request holds while it runs.
     pub fn of(samples: &[&Sample], peak_bytes: f64, budget_bytes: u64) -> Option<Self> {
         let mut all = Vec::new();
         for serving in samples.iter().filter_map(|sample| sample.run.as_ref()?.serving.as_ref()) {
             let points = serving.memory_after.iter().map(|&(at, bytes)| (at as f64, bytes as f64));
-            all.push(classify(points.collect(), serving.first_freed_bytes.unwrap_or(0) as f64)?);
+            let retention =
+                classify(points.collect(), serving.first_freed_bytes.unwrap_or(0) as f64)?;
+            all.push(Retention { requests: serving.answered, ..retention });
         }
         all.sort_by_key(|it| (it.class, it.bytes_per_request as u64, it.plateau_bytes));
-        let mut retention = all.get(all.len() / 2)?.clone();
+        let mut retention = all.pop()?;
         if retention.class == RetentionClass::Growing {
             let more = (budget_bytes as f64 - peak_bytes).max(0.0) / retention.bytes_per_request;
             retention.passes_budget_at_request =
@@ -73,22 +79,43 @@ fn classify(points: Vec<Point>, workspace: f64) -> Option<Retention> {
     let own_rise = rise - kept_workspaces.take(MOST_KEPT_WORKSPACES).sum::<f64>();
     let slope = repeated_step(&points)
         .or_else(|| trend(&points, scatter).filter(|_| own_rise > 4.0 * LEAST_STEP));
-    let plateau = slope.is_none() && own_rise > LEAST_NOISE.max(5.0 * scatter);
+    let last_request = points[points.len() - 1].0;
+    let to_settle =
+        quiet_until(&points, scatter).filter(|until| slope.is_none() && *until >= last_request);
+    let plateau =
+        slope.is_none() && to_settle.is_none() && own_rise > LEAST_NOISE.max(5.0 * scatter);
     let reached = points.iter().find(|point| point.1 >= level - (0.03 * rise).max(2.0 * scatter));
     Some(Retention {
         class: match slope {
             Some(_) => RetentionClass::Growing,
+            None if to_settle.is_some() => RetentionClass::NotSettled,
             None if plateau => RetentionClass::Plateau,
             None => RetentionClass::Flat,
         },
         bytes_per_request: slope.unwrap_or(0.0).round(),
-        requests: points[points.len() - 1].0 as usize,
+        requests: last_request as usize,
+        requests_to_settle: to_settle.map(|until| until as usize + 1),
         plateau_bytes: plateau.then_some(level as u64),
         plateau_rise_bytes: plateau.then_some(rise as u64),
         plateau_from_request: reached.filter(|_| plateau).map(|point| point.0 as usize),
         passes_budget_at_request: None,
         points,
     })
+}
+
+/// The request until which memory must stand still before its steps are taken to have ended: twice
+/// the longest wait between two of them, as a store that doubles would need. `None` with no step.
+fn quiet_until(points: &[Point], scatter: f64) -> Option<f64> {
+    // Only what is never given back is kept.
+    let lowest_from = |index: usize| points[index..].iter().map(|it| it.1).fold(f64::MAX, f64::min);
+    let (mut level, mut last_step, mut longest_wait) = (lowest_from(0), points[0].0, 0f64);
+    for (index, (request, _)) in points.iter().enumerate() {
+        if lowest_from(index) > level + LEAST_NOISE.max(5.0 * scatter) {
+            longest_wait = longest_wait.max(request - last_step);
+            (level, last_step) = (lowest_from(index), *request);
+        }
+    }
+    (longest_wait > 0.0).then_some(last_step + 2.0 * longest_wait)
 }
 
 fn last_part(points: &[Point], parts: usize) -> &[Point] {
@@ -187,14 +214,17 @@ mod tests {
 
     /// Measured on a threaded Python server under glibc, whose requests each use 16 MiB.
     #[test]
-    fn what_an_allocator_keeps_changes_no_class() {
+    fn what_an_allocator_keeps_is_not_called_a_leak() {
         let keeps_nothing = recorded("20 36 36 36 36 36 52 52 52 52 52 52 52 52 52 52 52 52 52 52");
         assert_eq!(keeps_nothing.class, RetentionClass::Flat);
         let keeps_the_last_ten = recorded(
             "26 45 48 51 70 73 76 79 82 82 82 85 85 88 91 91 91 91 91 94 94 94 94 94 94 94 97 100 \
              103 103 106 106 106 106 106 106 106 106 106 106",
         );
-        assert_eq!(keeps_the_last_ten.class, RetentionClass::Plateau);
+        assert_eq!(
+            (keeps_the_last_ten.class, keeps_the_last_ten.requests_to_settle),
+            (RetentionClass::NotSettled, Some(46))
+        );
         let leaks = recorded(
             "27 46 49 52 55 58 61 64 67 70 73 76 95 98 101 104 107 110 113 116 119 122 125 128 131 \
              134 137 140 156 156",
@@ -236,9 +266,20 @@ mod tests {
             assert_eq!(cache.class, RetentionClass::Plateau);
             assert!(cache.plateau_from_request.unwrap().abs_diff(full_at) <= 1);
         }
-        assert_eq!(
-            classed(60, |request| if request > 50.0 { 9.0 } else { 1.0 }).class,
-            RetentionClass::Plateau
-        );
+    }
+
+    #[test]
+    fn steps_that_may_go_on_are_never_flat_or_a_plateau() {
+        let keepers: [fn(f64) -> f64; 4] = [
+            |request| 16.0 * (request / 15.0).floor(),
+            |request| 300.0 * request.min(5.0) + 4.0 * (request / 11.0).floor(),
+            |request| (request as usize).next_power_of_two() as f64,
+            |request| if request > 25.0 { 9.0 } else { 1.0 },
+        ];
+        for (keeper, requests) in
+            keepers.into_iter().flat_map(|it| (30..=64).map(move |requests| (it, requests)))
+        {
+            assert!(classed(requests, keeper).class >= RetentionClass::NotSettled, "{requests}");
+        }
     }
 }

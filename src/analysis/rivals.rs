@@ -1,7 +1,7 @@
 //! Holding the cells of one prompt against each other: their memory and their outputs.
 
 use super::cells::Cell;
-use super::figures::PROCESS_PEAK;
+use super::figures::WORK_PEAK;
 use super::outputs::{Agreement, Likeness, compare_archived};
 use super::work;
 use crate::archive::Archive;
@@ -13,13 +13,15 @@ pub fn compare_row(archive: &Archive, row: &mut [Cell]) {
         let Some(baseline) = baseline(row, index) else { continue };
         row[index].baseline_index = Some(baseline);
         row[index].baseline = Some(row[baseline].key.arm_label());
-        let peaks = row[baseline].figure(&PROCESS_PEAK).zip(row[index].figure(&PROCESS_PEAK));
+        let peaks = row[baseline].figure(&WORK_PEAK).zip(row[index].figure(&WORK_PEAK));
         let Some((theirs, ours)) = peaks.filter(|(theirs, _)| theirs.median > 0.0) else {
             continue;
         };
+        // A bound shows no saving, and no lack of one.
+        let is_known = !row[index].work_is_hidden && !row[baseline].work_is_hidden;
         match work::difference(&row[index], &row[baseline]) {
             Some(difference) => row[index].different_work = Some(difference),
-            None => row[index].reduction = Some(1.0 - ours.median / theirs.median),
+            None => row[index].reduction = is_known.then_some(1.0 - ours.median / theirs.median),
         }
     }
 }

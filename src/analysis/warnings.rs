@@ -2,22 +2,46 @@
 
 use super::Summary;
 use super::cells::Cell;
-use super::figures::DEVICE_PEAK;
+use super::figures::{self, DEVICE_PEAK, LOAD_PEAK, PROCESS_PEAK, WORK_PEAK};
 use super::outputs::Likeness;
 use super::setting::describe_host;
+use super::stats::odd_one;
 use crate::archive::builtin::EngineKind;
 use crate::archive::log::{DeviceUse, Method};
-use crate::archive::manifest::{Manifest, PromptSource};
+use crate::archive::manifest::{ArmFacts, Manifest, PromptSource};
+use crate::archive::protocol::Line;
 use crate::archive::sample::Sample;
 use crate::units::{MIB, count, listed, size, tokens};
 
+/// A marker that starts so is for the report's reader.
+const REMARK: &str = "remark: ";
+/// An odd sample that is nearer to the median than this share of it is not worth a warning.
+const TELLING_ODDITY: f64 = 0.05;
+
 /// What was remarked of each arm as it was set up.
 pub fn of_arms(manifest: &Manifest) -> Vec<String> {
-    let arms = manifest.plan.arms.iter().zip(&manifest.arms);
-    arms.flat_map(|(arm, facts)| {
-        facts.remarks.iter().map(|remark| format!("For {}, {remark}.", arm.label()))
-    })
-    .collect()
+    let labels = manifest.plan.arms.iter().map(|arm| arm.label());
+    of_facts(&labels.zip(manifest.arms.clone()).collect::<Vec<_>>())
+}
+
+/// The same, from each arm's label and facts.
+pub fn of_facts(arms: &[(String, ArmFacts)]) -> Vec<String> {
+    let mut warnings = Vec::new();
+    for (index, (label, facts)) in arms.iter().enumerate() {
+        warnings.extend(facts.remarks.iter().map(|remark| format!("For {label}, {remark}.")));
+        let Some(own) = &facts.library else { continue };
+        let mut earlier =
+            arms[..index].iter().filter_map(|(label, it)| Some((label, it.library.as_ref()?)));
+        if let Some((other, theirs)) =
+            earlier.find(|(_, it)| it.name == own.name).filter(|(_, it)| it.sha256 != own.sha256)
+        {
+            warnings.push(format!(
+                "The arms {other} and {label} import different copies of {}: {theirs} and {own}.",
+                own.name
+            ));
+        }
+    }
+    warnings
 }
 
 /// What is known before any sample runs.
@@ -74,7 +98,8 @@ pub fn of(manifest: &Manifest, summary: &Summary) -> Vec<String> {
         // Each remark, with the cells that it is true of.
         let mut remarks: Vec<(String, Vec<&Cell>)> = Vec::new();
         for cell in &own {
-            for remark in about(cell, manifest.plan.arms.len()) {
+            let is_new = |remark: &String| !manifest.arms[index].remarks.contains(remark);
+            for remark in about(cell, manifest.plan.arms.len()).into_iter().filter(is_new) {
                 match remarks.iter_mut().find(|(known, _)| *known == remark) {
                     Some((_, cells)) => cells.push(cell),
                     None => remarks.push((remark, vec![cell])),
@@ -130,7 +155,11 @@ fn about(cell: &Cell, arms: usize) -> Vec<String> {
             cell.good.iter().any(|it| used_a_cache(it)),
             "part of the prompt was served from the server's cache",
         ),
-        (cell.good.iter().any(|it| load_hides_peak(it)), &hidden_peak),
+        (cell.work_is_hidden, &hidden_peak),
+        (
+            rise_at_exit(cell).is_some(),
+            "the process peak came after the arm's last phase, so it is no part of the work's figures",
+        ),
         (
             server.is_some_and(|it| it.warmup) && !warmed,
             "the server did not answer the warm-up, so its memory above load may include weights",
@@ -165,7 +194,13 @@ fn about(cell: &Cell, arms: usize) -> Vec<String> {
             "its memory is not compared with that of {baseline}, since {difference}"
         ));
     }
+    remarks.extend(odd_sample(cell));
     remarks.extend(unread_gpu(cell));
+    let markers = cell.first().into_iter().flat_map(|it| &it.markers);
+    remarks.extend(markers.filter_map(|marker| match marker {
+        Line::Marker { text } => Some(text.strip_prefix(REMARK)?.to_owned()),
+        _ => None,
+    }));
     if let Some(mapped) =
         cell.runs().filter_map(|run| run.uncounted_mapped_bytes).max().filter(|&it| it > 256 * MIB)
     {
@@ -207,17 +242,26 @@ fn used_a_cache(sample: &Sample) -> bool {
     cached > opening || 4 * cached > sample.measured.counted_tokens.unwrap_or(usize::MAX)
 }
 
-/// The mark never rose after a load that had itself peaked above where it ended, and could not be reset.
-fn load_hides_peak(sample: &Sample) -> bool {
-    let has_own_peak = sample.run.as_ref().is_some_and(|run| run.work_peak_bytes.is_some());
-    let load = sample
-        .measured
-        .phase("load")
-        .and_then(|load| load.process_peak_bytes.zip(load.process_bytes));
-    let hidden = load.zip(sample.measured.process_peak_bytes).is_some_and(
-        |((at_load, after_load), peak)| {
-            peak.saturating_sub(at_load) < MIB && at_load.saturating_sub(after_load) > 2 * MIB
-        },
-    );
-    hidden && !has_own_peak
+/// The sample that lies far from the others, in the first of the gated figures that has one.
+pub fn odd_sample(cell: &Cell) -> Option<String> {
+    let gated = figures::ALL.iter().filter_map(|figure| Some((figure, figure.gated?)));
+    [(&PROCESS_PEAK, PROCESS_PEAK.label)].into_iter().chain(gated).find_map(|(figure, name)| {
+        let (odd, usual) = (odd_one(&cell.values(figure)).1?, cell.figure(figure)?);
+        let is_telling = (odd - usual.median).abs() > TELLING_ODDITY * usual.median;
+        is_telling.then(|| {
+            format!(
+                "one sample is odd: {name} was {}, where the median is {}",
+                size(odd as u64),
+                usual.show()
+            )
+        })
+    })
+}
+
+/// How far the process rose after the work had ended, if it did.
+pub fn rise_at_exit(cell: &Cell) -> Option<f64> {
+    let before =
+        [&WORK_PEAK, &LOAD_PEAK].map(|figure| cell.figure(figure).map_or(0.0, |it| it.median));
+    let whole = cell.figure(&PROCESS_PEAK)?;
+    Some(whole.median - before[0].max(before[1])).filter(|rise| *rise > whole.noise())
 }

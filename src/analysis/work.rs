@@ -22,7 +22,11 @@ pub fn difference(own: &Cell, other: &Cell) -> Option<String> {
         return Some(format!("it read {} against {}", tokens(ours), count(theirs)));
     }
     let (ours, theirs) = own.decoded().zip(other.decoded())?;
-    // Some servers count the token that ends a text, and some do not.
-    (ours.abs_diff(theirs) > 1)
+    decoded_otherwise(ours, theirs)
         .then(|| format!("it decoded {} against {}", tokens(ours), count(theirs)))
+}
+
+/// Some servers count the token that ends a text, and some do not.
+pub fn decoded_otherwise(tokens: usize, other: usize) -> bool {
+    tokens.abs_diff(other) > 1
 }

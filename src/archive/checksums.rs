@@ -1,11 +1,9 @@
 //! `SHA256SUMS`, in the format of `sha256sum`.
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::path::Path;
 
-use anyhow::{Context, Result};
-use rayon::prelude::*;
+use anyhow::Result;
 
 use crate::files;
 
@@ -42,28 +40,7 @@ pub fn covers(path: &str) -> bool {
 
 /// The hashes of the plain files in and below `folder`.
 pub fn compute(folder: &Path) -> Result<Sums> {
-    let (mut names, mut folders) = (Vec::new(), vec![String::new()]);
-    while let Some(prefix) = folders.pop() {
-        for entry in fs::read_dir(folder.join(&prefix))
-            .with_context(|| format!("cannot list {}", folder.display()))?
-        {
-            let entry = entry?;
-            let (name, kind) =
-                (entry.file_name().to_string_lossy().into_owned(), entry.file_type()?);
-            if !covers(&format!("{prefix}{name}")) {
-                continue;
-            }
-            if kind.is_dir() {
-                folders.push(format!("{prefix}{name}/"));
-            } else if kind.is_file() {
-                names.push(format!("{prefix}{name}"));
-            }
-        }
-    }
-    names
-        .into_par_iter()
-        .map(|name| files::sha256_of_file(&folder.join(&name)).map(|hash| (name, hash)))
-        .collect()
+    files::sha256_of_files(folder, covers)
 }
 
 pub fn write(folder: &Path) -> Result<()> {

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::plan::{Plan, PlannedSlot};
 use super::protocol::EngineFacts;
+use super::trace::Trace;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Manifest {
@@ -118,6 +119,9 @@ pub struct ArmFacts {
     pub ledgers: Vec<LedgerPeak>,
     /// The longest prompt that dry runs fit in the budget and the model's context.
     pub longest_fitting_tokens: Option<usize>,
+    /// The copy of its engine that a Python arm imports.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub library: Option<LibraryCopy>,
     /// What a reader should know of this arm, such as a flag that it does not take.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub remarks: Vec<String>,
@@ -138,6 +142,23 @@ pub struct Revision {
     pub name: String,
     pub commit: String,
     pub build: Vec<String>,
+    /// For the working tree: of all that it has changed or added since `commit`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub diff_sha256: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct LibraryCopy {
+    pub name: String,
+    pub folder: String,
+    /// Of its Python files' names and contents.
+    pub sha256: String,
+}
+
+impl std::fmt::Display for LibraryCopy {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(out, "{} (SHA-256 {})", self.folder, self.sha256)
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -161,6 +182,14 @@ impl Host {
 }
 
 impl ArmFacts {
+    /// Takes over what is remarked of each of its dry runs.
+    pub fn add_remarks_of(&mut self, traces: &[Trace]) {
+        let of_first = traces.iter().take(1).flat_map(|trace| &trace.remarks);
+        self.remarks.extend(
+            of_first.filter(|remark| traces.iter().all(|it| it.remarks.contains(remark))).cloned(),
+        );
+    }
+
     /// The commit of its revision or, failing that, of the first of its programs that has one.
     pub fn commit(&self) -> Option<&str> {
         let of_program = || self.programs.iter().find_map(|it| Some(&it.git.as_ref()?.commit));
@@ -205,14 +234,19 @@ impl Manifest {
         // A revision that is built twice need not give the same bytes. Its commit stands for it.
         let programs = |it: &Self| -> Vec<String> {
             let own = it.arms.iter().filter(|arm| arm.revision.is_none());
-            own.flat_map(|arm| &arm.programs).map(|program| program.sha256.clone()).collect()
+            let libraries =
+                own.clone().filter_map(|arm| Some(arm.library.as_ref()?.sha256.clone()));
+            own.flat_map(|arm| &arm.programs)
+                .map(|program| program.sha256.clone())
+                .chain(libraries)
+                .collect()
         };
         let differences = [
             (model(self) != model(other), "the checkpoint"),
             (self.plan != other.plan, "the plan"),
             (self.tool_sha256 != other.tool_sha256, "the build of ssd-bench"),
             (commits(self) != commits(other), "an arm's commit or its build"),
-            (programs(self) != programs(other), "an arm's binary or script"),
+            (programs(self) != programs(other), "an arm's binary or script, or its library"),
             (self.prompts != other.prompts, "the prompt"),
         ];
         differences.into_iter().find_map(|(differs, what)| differs.then_some(what))

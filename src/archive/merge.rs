@@ -6,8 +6,11 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::manifest::{Manifest, MergedShard};
-use super::writer::Writer;
-use super::{Archive, MANIFEST, SHARDS, log_name, logits_name, shard_manifest_name};
+use super::writer::{Lock, Writer};
+use super::{
+    Archive, MANIFEST, SAMPLES, SHARDS, checksums, log_name, logits_name, read_manifest,
+    shard_manifest_name,
+};
 use crate::files;
 use crate::units::listed;
 
@@ -94,9 +97,25 @@ pub fn check(shards: &[Archive]) -> Result<Manifest> {
     Ok(manifest)
 }
 
+/// Makes way for a merge to `manifest`, if `out` holds one that was cut off. Its shards have all that it held.
+pub fn clear_unfinished(out: &Path, manifest: &Manifest) -> Result<bool> {
+    let is_this_merge = serde_json::to_value(read_manifest(&out.join(MANIFEST))?)?
+        == serde_json::to_value(manifest)?;
+    // The checksums are written last.
+    let is_unfinished = is_this_merge && !out.join(checksums::FILE).exists();
+    if is_unfinished {
+        let _lock = Lock::take(out)?;
+        files::replace(&out.join(SAMPLES), "")?;
+    }
+    Ok(is_unfinished)
+}
+
 /// Writes the record of the whole sweep to `out`.
 pub fn write(shards: &[Archive], out: &Path) -> Result<(Writer, Archive)> {
-    let (mut writer, _) = Writer::create(out, &check(shards)?)?;
+    let mut writer = match out.join(MANIFEST).exists() {
+        true => Writer::resume(Lock::take(out)?, &Archive::open(out)?)?,
+        false => Writer::create(out, &check(shards)?)?.0,
+    };
     fs::create_dir_all(out.join(SHARDS))
         .with_context(|| format!("cannot write {}", out.display()))?;
     let read = |shard: &Archive, name: &str| {

@@ -55,6 +55,9 @@ pub struct Serving {
     pub failures: Vec<RequestFailure>,
     /// The fewest prompt tokens that any reply counted.
     pub fewest_prompt_tokens: Option<usize>,
+    /// Each number of tokens that a reply decoded, and how many replies did.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub decoded_tokens: Vec<(usize, usize)>,
     /// The most that any reply took from a cache.
     pub most_cached_tokens: Option<usize>,
     /// Whether the server worked on the requests in flight together, as far as their times show.
@@ -73,6 +76,13 @@ pub struct RequestFailure {
     /// From 1.
     pub request: usize,
     pub reply: Reply,
+}
+
+impl Serving {
+    /// The requests that were answered with a completion.
+    pub fn completed(&self) -> usize {
+        self.answered.saturating_sub(self.failures.len())
+    }
 }
 
 impl Reply {

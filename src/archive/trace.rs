@@ -1,5 +1,7 @@
 //! One line of `traces.jsonl`: which buffers held one cell's memory. It enters no median.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use super::key::CellKey;
@@ -39,6 +41,12 @@ pub struct Trace {
     /// Everything that made a buffer at any time.
     pub sources: Vec<Source>,
     pub timeline: Timeline,
+    /// Of the text at each site.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub line_hashes: BTreeMap<String, u32>,
+    /// What a reader should know, such as an option that did nothing.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub remarks: Vec<String>,
 }
 
 /// What tells one maker of buffers from another, at any length.

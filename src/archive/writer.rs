@@ -37,8 +37,40 @@ impl Lock {
     }
 }
 
+pub fn is_archive(folder: &Path) -> bool {
+    folder.join(MANIFEST).exists() && folder.join(SAMPLES).exists()
+}
+
+/// For an `--out` that is no archive, since any file that is added to one spoils it.
+pub fn refuse_archives(out: &Path) -> Result<()> {
+    refuse_archives_among(out, 0)
+}
+
+/// Among `out` and the folders around it, but for the `first` few.
+fn refuse_archives_among(out: &Path, first: usize) -> Result<()> {
+    let absolute = std::path::absolute(out)?;
+    // Links and `..` lead elsewhere than they read, as far as the path exists.
+    let real = absolute
+        .ancestors()
+        .find_map(|it| Some(it.canonicalize().ok()?.join(absolute.strip_prefix(it).ok()?)));
+    match real
+        .as_deref()
+        .unwrap_or(&absolute)
+        .ancestors()
+        .skip(first)
+        .find(|folder| is_archive(folder))
+    {
+        Some(archive) => bail!(
+            "{} is an archive, which must not change: choose an --out outside it",
+            archive.display()
+        ),
+        None => Ok(()),
+    }
+}
+
 /// Whether `folder` holds an archive to resume. Anything else in the way is an error.
 pub fn holds_archive(folder: &Path, resume: bool) -> Result<bool> {
+    refuse_archives_among(folder, 1)?;
     if !folder.exists() {
         return Ok(false);
     }

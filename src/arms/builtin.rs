@@ -120,6 +120,31 @@ impl BuiltinArm {
             cache_limit_bytes: tuning.cache_limit.filter(|_| engine == EngineKind::Mlx),
         })
     }
+
+    /// A remark on each setting that this model or engine has no use for.
+    fn idle_settings(&self, builtin: &Builtin, architecture: &Architecture) -> Vec<String> {
+        let has_attention =
+            architecture.network.mixers().any(|mixer| mixer.attention_heads().is_some());
+        let settings = [
+            (
+                self.tuning.chunk_size.is_some() && architecture.chunk_size.is_none(),
+                "`chunk` does nothing, since the model has no scan",
+            ),
+            (
+                self.scores.is_some() && !has_attention,
+                "`scores` does nothing, since the model has no attention",
+            ),
+            (
+                self.tuning.cache_limit != builtin.cache_limit_bytes,
+                "`cache_limit` does nothing, since only MLX has a buffer cache",
+            ),
+        ];
+        settings
+            .into_iter()
+            .filter(|(is_idle, _)| *is_idle)
+            .map(|(_, remark)| remark.into())
+            .collect()
+    }
 }
 
 impl Arm for BuiltinArm {
@@ -157,7 +182,10 @@ impl Arm for BuiltinArm {
         );
         let threads = cpu::threads(place.env.get(cpu::THREADS_VARIABLE));
         let dry_run = DryRun { checkpoint, builtin, device, threads };
-        Ok(Box::new(move |workload| dry_run.trace(workload)))
+        let remarks = self.idle_settings(&builtin, &checkpoint.architecture);
+        Ok(Box::new(move |workload| {
+            Ok(Trace { remarks: remarks.clone(), ..dry_run.trace(workload)? })
+        }))
     }
 
     fn method(&self, trace: &Trace) -> &'static str {

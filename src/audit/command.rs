@@ -28,10 +28,10 @@ pub fn check(manifest: &Manifest) -> Vec<String> {
     let Some(flags) = flags else {
         return vec!["its command is not one that writes an archive".into()];
     };
-    let (plan, tuning) = (&manifest.plan, flags.shared.tuning);
+    let (plan, tuning, extent) = (&manifest.plan, flags.shared.tuning, flags.extent);
     // Without a plan file, which may set anything, a flag that is left out has its default.
     let is_alone = flags.plan.is_none();
-    let seconds = flags.timeout.map(|timeout| Some(timeout.as_secs_f64()));
+    let seconds = extent.timeout.map(|timeout| Some(timeout.as_secs_f64()));
     let mut arms: Vec<_> = plan.arms.iter().map(|arm| arm.name.clone()).collect();
     arms.dedup();
     let asked_arms = match is_alone {
@@ -56,15 +56,17 @@ pub fn check(manifest: &Manifest) -> Vec<String> {
     let checks = [
         (
             "--tokens",
-            flags.tokens.map_or(!is_alone || are_default_lengths(manifest), |it| it == plan.tokens),
+            extent
+                .tokens
+                .map_or(!is_alone || are_default_lengths(manifest), |it| it == plan.tokens),
         ),
-        ("--reps", gives(flags.reps, is_alone, DEFAULT_REPS, plan.reps)),
-        ("--generate", gives(flags.generate, is_alone, DEFAULT_GENERATE, plan.generate)),
-        ("--budget", gives(flags.budget.map(Some), is_alone, None, plan.budget_bytes)),
+        ("--reps", gives(extent.reps, is_alone, DEFAULT_REPS, plan.reps)),
+        ("--generate", gives(extent.generate, is_alone, DEFAULT_GENERATE, plan.generate)),
+        ("--budget", gives(extent.budget.map(Some), is_alone, None, plan.budget_bytes)),
         ("--timeout", gives(seconds, is_alone, None, plan.timeout_seconds)),
         (
             "--no-admission",
-            gives(flags.no_admission.then_some(false), is_alone, true, plan.admission),
+            gives(extent.no_admission.then_some(false), is_alone, true, plan.admission),
         ),
         ("--explain", gives(flags.explain.then_some(true), is_alone, false, plan.explain)),
         ("--model", model.is_none_or(|name| gives(flags.model.as_deref(), is_alone, DEMO, name))),

@@ -8,14 +8,19 @@ use serde_json::Value;
 
 use super::differences;
 use super::samples::groundless_refusal;
+use crate::analysis::cells::Cell;
+use crate::analysis::figures::{self, PROCESS_PEAK, WORK_PEAK};
+use crate::analysis::growth::ABOVE_LOAD;
 use crate::analysis::outputs::Likeness;
+use crate::analysis::stats::odd_one;
 use crate::analysis::{Summary, Verdict};
 use crate::archive::manifest::Manifest;
 use crate::archive::plan::PlannedSlot;
 use crate::archive::sample::{Sample, Status};
-use crate::archive::{Archive, VERSION};
+use crate::archive::{Archive, VERSION, stored_name};
 use crate::judge::admission::{Decision, History};
 use crate::judge::assess::cut_short;
+use crate::units::signed_size;
 
 /// Sentences for people, which another version may word differently.
 const PROSE: [&str; 9] = [
@@ -30,7 +35,10 @@ const PROSE: [&str; 9] = [
     "different_work",
 ];
 /// The fields of a summary that any other release may have judged otherwise.
-const JUDGED: [&str; 3] = ["verdict", "longest_prompts", "explanation"];
+const JUDGED: [&str; 5] = ["verdict", "longest_prompts", "retention", "remedy", "differences"];
+/// Up to 0.2.0, the work had its exit in it, and an odd sample counted as noise.
+const JUDGED_BY_PHASE: [&str; 6] =
+    ["growth", "above_bytes", "reduction", "request_costs", "measured_bytes", "unaccounted_bytes"];
 /// Up to 0.1.1, any bend was quadratic, and cells were compared whatever work they did.
 const JUDGED_IN_FIRST_FORMAT: [&str; 3] = ["growth", "reduction", "output"];
 
@@ -54,9 +62,14 @@ pub fn sample_differences(
     let was_cut_short =
         counted.is_some_and(|(arm, it)| cut_short(arm, stored.slot.cell.tokens, it).is_some());
     let is_corrected = match (stored.status, derived.status) {
-        (Status::Failed | Status::Rejected, Status::OverBudget) => is_first_format(manifest),
+        (Status::Failed | Status::Rejected, Status::OverBudget) if is_first_format(manifest) => {
+            true
+        }
         (Status::Ok | Status::Unattributed, Status::Failed) => {
             is_first_format(manifest) && was_cut_short
+        }
+        (Status::Rejected, Status::Failed | Status::OverBudget) => {
+            stored.run.iter().flat_map(|run| &run.serving).any(|it| it.completed() > 0)
         }
         _ => false,
     };
@@ -100,6 +113,15 @@ pub fn summary_differences(archive: &Archive, stored: &Value, today: &Summary) -
     if is_first_format(&archive.manifest) {
         skipped.extend(JUDGED_IN_FIRST_FORMAT);
     }
+    let has_odd_sample = |cell: &Cell| {
+        figures::ALL.iter().any(|it| odd_one(&cell.values(it)).1.is_some() && it.growth.is_some())
+    };
+    let has_phases =
+        |cell: &Cell| cell.work_is_hidden || cell.values(&WORK_PEAK) != cell.values(&PROCESS_PEAK);
+    let has_own_law = today.growth.iter().any(|it| Some(it.figure) == ABOVE_LOAD.growth);
+    if has_own_law || today.all_cells().any(|cell| has_phases(cell) || has_odd_sample(cell)) {
+        skipped.extend(JUDGED_BY_PHASE);
+    }
     let mut found = differences::apart_from(&skipped, stored, today);
     let has_failures = stored["failures"].as_array().is_some_and(|failures| !failures.is_empty());
     let says_pass = stored["verdict"] == Verdict::Pass.name();
@@ -115,7 +137,10 @@ fn has_always_failed(summary: &Summary) -> bool {
     !summary.complete
         || cells.any(|cell| {
             let differs = cell.output.as_ref().is_some_and(|it| it.result == Likeness::Differs);
-            cell.status.is_a_fault() || (differs && cell.different_work.is_none())
+            let ceiling = cell.arm.assertions.max_peak_bytes.zip(cell.figure(&PROCESS_PEAK));
+            ceiling.is_some_and(|(most, peak)| peak.median > most as f64)
+                || cell.status.is_a_fault()
+                || (differs && cell.different_work.is_none())
         })
 }
 
@@ -131,10 +156,25 @@ pub fn changes(stored: &Value, today: &Summary) -> Vec<String> {
     };
     let verdict =
         today.failures.first().map_or("its verdict".into(), |why| format!("its verdict ({why})"));
-    note(verdict, &stored["verdict"], today.verdict.name().into());
+    note(verdict, &stored["verdict"], Verdict::of(today.verdict == Verdict::Pass).name().into());
     for (index, growth) in today.growth.iter().enumerate() {
         let subject = format!("the class of the {} of {}", growth.figure_label, growth.arm);
-        note(subject, &stored["growth"][index]["class"], crate::archive::stored_name(growth.class));
+        note(subject, &stored["growth"][index]["class"], stored_name(growth.class));
+    }
+    for (index, cell) in today.cells.iter().enumerate() {
+        let before = &stored["cells"][index];
+        if let Some(kept) = &cell.retention {
+            note(
+                format!("what {} keeps", cell.key),
+                &before["retention"]["class"],
+                stored_name(kept.class),
+            );
+        }
+        if let Some((before, now)) =
+            before["above_bytes"]["median"].as_f64().zip(cell.figure(&figures::ABOVE))
+        {
+            note(format!("the work of {}", cell.key), &signed_size(before).into(), now.show());
+        }
     }
     changes
 }

@@ -14,6 +14,9 @@ use crate::archive::{log_name, stored_name};
 use crate::judge::printed::Printed;
 use crate::units::size;
 
+/// By this long after a load has ended, the driver has reset the marks, however busy the host.
+const RESET_DELAY_MS: u64 = 1000;
+
 /// Collects each distinct finding once, however many samples show it.
 #[derive(Default)]
 struct Findings(Vec<String>);
@@ -110,6 +113,16 @@ fn against_a_run(part: &Part, planned: &PlannedSlot, sample: &Sample, findings: 
             sample.slot.cell,
             size(budget)
         )
+    });
+    let highest_after =
+        |ms: u64| run.timeline.iter().filter(|it| it.0 >= ms).map(|it| it.1).max().unwrap_or(0);
+    let loaded = run.phase_ends.iter().find(|(name, _)| name == "load").map_or(0, |(_, ms)| *ms);
+    let is_below_its_readings = peak < highest_after(0)
+        || run.work_peak_bytes.is_some_and(|work| {
+            work > peak || work < highest_after(loaded.saturating_add(RESET_DELAY_MS))
+        });
+    findings.require(!is_below_its_readings, || {
+        format!("a peak of {} is lower than its own timeline", sample.slot)
     });
     let arm = &manifest.plan.arms[planned.arm];
     let timeout = manifest.plan.timeout_seconds;

@@ -12,11 +12,12 @@ mod rendered;
 mod samples;
 mod traces;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use serde::Serialize;
 
 use crate::archive::manifest::Manifest;
 use crate::archive::{Archive, MANIFEST, checksums, shard_manifest_name};
+pub use rendered::stored_summary;
 use samples::Part;
 
 #[derive(Default, Serialize)]
@@ -52,6 +53,18 @@ pub fn audit(archive: &Archive) -> Result<Audit> {
     }
     rendered::check(archive, &stored, &sums, &mut audit)?;
     Ok(audit)
+}
+
+/// Fails unless every file is the one that the archive's checksums name.
+pub fn check_files(archive: &Archive) -> Result<()> {
+    let sums = checksums::compute(&archive.folder)?;
+    let changed = files::changed_line_ends(archive, &sums)
+        .into_iter()
+        .chain(files::against_checksums(archive, &sums))
+        .next();
+    changed.map_or(Ok(()), |finding| {
+        bail!("{} has changed since it was written: {finding}. Restore it from a copy, or finish its sweep with --resume", archive.folder.display())
+    })
 }
 
 fn holds(manifest: &Manifest, sample: &crate::archive::sample::Sample) -> bool {

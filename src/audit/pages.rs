@@ -9,16 +9,18 @@ use anyhow::Result;
 use regex::Regex;
 use serde_json::Value;
 
+use crate::analysis::Verdict;
 use crate::archive::checksums::Sums;
 use crate::archive::{Archive, SUMMARY};
-use crate::report::{Rendered, csv};
+use crate::report::{Rendered, csv, verdict_line};
 use crate::units::{percent, signed_size};
 
 const PAGES: [&str; 2] = ["report.md", "report.html"];
 /// A size or a share, without its sign.
 const FIGURE: &str = r"[0-9]+(\.[0-9]+)?( ([KMGT]i)?B\b|%)";
 /// The figures whose change from one cell to another a page may give.
-const COMPARED: [&str; 3] = ["process_peak_bytes", "device_peak_bytes", "above_bytes"];
+const COMPARED: [&str; 4] =
+    ["process_peak_bytes", "work_peak_bytes", "device_peak_bytes", "above_bytes"];
 
 /// `today` are the pages as this version renders them.
 pub fn check(
@@ -56,9 +58,9 @@ pub fn check(
                 None => findings.push(format!("{plot} is not the plot that {name} shows")),
             }
         }
-        let says = |verdict: &str| page.contains(&format!("Verdict: {verdict}."));
-        let passed = summary["verdict"] == "pass";
-        if says("pass") != passed || says("fail") == passed {
+        if page.contains(&verdict_line(Verdict::Pass))
+            != (summary["verdict"] == Verdict::Pass.name())
+        {
             findings.push(format!(
                 "{name}: its verdict is not the summary's, which is {}",
                 summary["verdict"]
@@ -101,6 +103,10 @@ fn figures_of(summary: &Value) -> HashSet<String> {
             others.filter_map(|to| from[key]["median"].as_f64().zip(to[key]["median"].as_f64()));
         numbers.extend(pairs.flat_map(|(from, to)| [to - from, (to - from) / from]));
     }
+    let traced = summary["explanation"]["cells"].as_array().into_iter().flatten();
+    numbers.extend(traced.filter_map(|it| {
+        Some(it["unaccounted_bytes"].as_f64()? / it["measured_bytes"].as_f64()?.max(1.0))
+    }));
     let as_shown = |number: f64| {
         (0..=6).map(move |decimals| percent(number, decimals)).chain([signed_size(number)])
     };

@@ -1,22 +1,25 @@
 //! Sweeping one commit, or finding that it has been swept or cannot be.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::Search;
+use super::{FINAL_ARCHIVE, Search, identity};
 use crate::analysis::Summary;
-use crate::archive::plan::DEFAULT_REPS;
 use crate::archive::{Archive, writer};
+use crate::judge::assess::ran_out_of_memory;
 use crate::sweep::arm::ArmSettings;
 use crate::sweep::revision::BuildFailed;
 use crate::sweep::runner::NoProgram;
-use crate::sweep::settings::Settings;
+use crate::sweep::settings::{Settings, for_picked_arms};
 use crate::sweep::{Progress, Sweep};
-use crate::{files, interrupt, limits, report};
+use crate::{console, files, interrupt, report};
 
-/// Names the plan that the folder's archives were swept with.
+const COMMITS: &str = "commits";
+/// Holds what earlier searches measured, where that is of no use to this one.
+const EARLIER: &str = "earlier";
+/// Names all that the folder's archives were swept with.
 const IDENTITY: &str = "search.txt";
 
 pub enum Outcome {
@@ -57,16 +60,13 @@ impl<'a> Measurer<'a> {
         })
     }
 
-    /// With `more_samples`, for a result that was too near the threshold.
-    pub fn measure(&self, commit: &str, more_samples: bool) -> Result<Outcome> {
-        let mut settings =
-            self.settings(self.arms.iter().map(|arm| at_commit(arm, commit)).collect());
-        if more_samples {
-            settings.reps = Some((2 * settings.reps.unwrap_or(DEFAULT_REPS) + 3).min(limits::REPS));
-        }
+    /// `reps` are more than the plan's, for a result that those did not settle.
+    pub fn measure(&self, commit: &str, reps: Option<usize>) -> Result<Outcome> {
+        let settings = self.settings(self.arms.iter().map(|arm| at_commit(arm, commit)).collect());
+        let again = reps.map(|reps| format!("-again-{reps}")).unwrap_or_default();
         self.sweep(
-            &settings,
-            &format!("commits/{commit}{}", if more_samples { "-again" } else { "" }),
+            &Settings { reps: reps.or(settings.reps), ..settings },
+            &format!("{COMMITS}/{commit}{again}"),
         )
     }
 
@@ -89,39 +89,28 @@ impl<'a> Measurer<'a> {
     }
 
     fn settings(&self, arms: Vec<ArmSettings>) -> Settings {
-        let mut settings = Settings {
-            arms,
-            checkouts: Some(self.checkouts.clone()),
-            ..self.search.settings.clone()
-        };
-        let is_used = |name: &str| {
-            self.arms.iter().any(|arm| arm.uses(name))
-                || !self.search.settings.arms.iter().any(|arm| arm.uses(name))
-        };
-        settings.parameters.retain(|name, _| is_used(name));
-        settings
+        let all = &self.search.settings;
+        let parameters = for_picked_arms(all.parameters.clone(), &all.arms, &self.arms);
+        Settings { arms, parameters, checkouts: Some(self.checkouts.clone()), ..all.clone() }
     }
 
     fn sweep(&self, settings: &Settings, name: &str) -> Result<Outcome> {
         let folder = self.search.out.join(name);
-        let skipped = folder.with_extension("skipped");
-        if skipped.exists() {
-            return Ok(Outcome::Unusable(files::read_text(&skipped)?));
-        }
-        let is_whole = |archive: &Archive| archive.is_complete();
         let is_reported = folder.join(crate::archive::checksums::FILE).exists();
-        if let Some(archive) =
-            Archive::open(&folder).ok().filter(|archive| is_reported && is_whole(archive))
+        match Archive::open(&folder)
+            .ok()
+            .filter(|archive| is_reported && archive.is_complete())
+            .map(usable)
         {
-            return Ok(usable(archive));
+            Some(Outcome::Measured(archive)) => return Ok(Outcome::Measured(archive)),
+            // Whatever kept it from running may have been mended since.
+            Some(Outcome::Unusable(_)) => set_aside(self.search.out, name)?,
+            None => {}
         }
         let resuming = writer::holds_archive(&folder, true)?;
         let mut sweep = match Sweep::open(settings, self.search.command, &folder, resuming) {
             Err(error) if error.is::<BuildFailed>() || error.is::<NoProgram>() => {
-                let reason = format!("{error:#}");
-                fs::create_dir_all(folder.parent().context("the folder has no parent")?)?;
-                files::replace(&skipped, &reason)?;
-                return Ok(Outcome::Unusable(reason));
+                return Ok(Outcome::Unusable(format!("{error:#}")));
             }
             opened => opened?,
         };
@@ -140,41 +129,53 @@ fn at_commit(arm: &ArmSettings, commit: &str) -> ArmSettings {
     arm
 }
 
-/// A commit that passes the budget did run. One that crashes says nothing about memory.
+/// A commit that runs out of memory has shown what it needs. One that crashes otherwise has not.
 fn usable(archive: Archive) -> Outcome {
-    let summary = Summary::of(&archive);
-    let failure =
-        summary.all_cells().find(|cell| cell.status.is_a_fault()).map(|cell| cell.explained());
-    failure.map_or_else(|| Outcome::Measured(Box::new(archive)), Outcome::Unusable)
+    let crashed =
+        archive.samples.iter().find(|it| it.status.is_a_fault() && !ran_out_of_memory(it));
+    let reason = crashed.map(|it| {
+        format!(
+            "{} {}: {}",
+            it.slot.cell,
+            it.status.words(),
+            it.reason.as_deref().unwrap_or_default()
+        )
+    });
+    reason.map_or_else(|| Outcome::Measured(Box::new(archive)), Outcome::Unusable)
 }
 
-/// Makes sure that the folder is new or holds a search with the same plan, and returns a name for that.
+/// Makes sure that the folder holds only what was measured as this search would, and returns a name for it.
 fn claim_folder(search: &Search, arms: &[ArmSettings]) -> Result<String> {
-    let (out, settings) = (search.out, &search.settings);
-    let arms: Vec<_> = arms
-        .iter()
-        .map(|arm| (&arm.plan, &arm.concurrency, arm.revision.as_ref().map(|it| &it.build)))
-        .collect();
-    let plan = (
-        arms,
-        &settings.tokens,
-        settings.reps,
-        settings.generate,
-        settings.budget_bytes,
-        &settings.parameters,
-        &settings.model,
-    );
-    let identity = files::sha256(serde_json::to_vec(&plan)?);
+    let (out, identity) = (search.out, identity::of(&search.settings, arms)?);
+    let stored = files::read_text(&out.join(IDENTITY)).ok();
     let is_empty = fs::read_dir(out).map_or(!out.exists(), |mut listing| listing.next().is_none());
-    if !is_empty {
-        let stored = files::read_text(&out.join(IDENTITY)).unwrap_or_default();
-        ensure!(
-            stored.trim() == identity,
-            "{} holds something other than a search with this plan: choose another --out",
-            out.display()
+    ensure!(
+        is_empty || stored.is_some(),
+        "{} holds something other than a search: choose another --out",
+        out.display()
+    );
+    if stored.is_some_and(|it| it.trim() != identity) {
+        console::note(
+            "The plan, its files or this host have changed, so every commit is measured anew.",
         );
+        set_aside(out, COMMITS)?;
     }
+    set_aside(out, FINAL_ARCHIVE)?;
     fs::create_dir_all(out).with_context(|| format!("cannot create {}", out.display()))?;
     files::replace(&out.join(IDENTITY), format!("{identity}\n"))?;
     Ok(files::sha256(format!("{identity} {}", std::path::absolute(out)?.display())))
+}
+
+/// Moves the folder `name` out of a search's way, if it is there.
+fn set_aside(out: &Path, name: &str) -> Result<()> {
+    let places =
+        (1..).map(|number| out.join(EARLIER).join(format!("{}-{number}", name.replace('/', "-"))));
+    if let Some(free) =
+        places.into_iter().find(|it| !it.exists()).filter(|_| out.join(name).exists())
+    {
+        let moved =
+            fs::create_dir_all(out.join(EARLIER)).and_then(|()| fs::rename(out.join(name), free));
+        moved.with_context(|| format!("cannot write {}", out.display()))?;
+    }
+    Ok(())
 }

@@ -3,6 +3,7 @@
 //! Each commit's sweep is an archive in the output folder, so a search that is run again replays
 //! the same steps from those, and measures only what is missing.
 
+mod identity;
 mod measure;
 pub mod page;
 
@@ -16,12 +17,15 @@ use crate::analysis::compare::{Comparison, Side};
 use crate::analysis::figures::PROCESS_PEAK;
 use crate::archive::Archive;
 use crate::archive::sample::Status;
-use crate::console;
 use crate::git::Repository;
 use crate::sweep::settings::Settings;
+use crate::{console, limits};
 use measure::{Measurer, Outcome};
 
 pub const FINAL_ARCHIVE: &str = "first-bad";
+
+/// A commit that is not settled is measured once more, with no more than this many times the samples.
+const MOST_TIMES_THE_SAMPLES: usize = 5;
 
 pub struct Search<'a> {
     pub settings: Settings,
@@ -52,7 +56,7 @@ pub struct Step {
     pub reason: Option<String>,
     /// At the longest length that the good commit measured.
     pub process_peak_bytes: Option<u64>,
-    /// Whether it was so near the threshold that it was measured again, with more samples.
+    /// Whether its first samples did not settle it, so that it was measured again with more.
     pub measured_again: bool,
 }
 
@@ -66,6 +70,11 @@ pub struct Found {
     pub archive: Option<String>,
     pub synthetic_weights: bool,
 }
+
+/// The error for an end of the search that more samples must settle. It is no bad input.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct NotSettled(String);
 
 struct Judge<'a> {
     repository: Repository,
@@ -88,7 +97,7 @@ impl Search<'_> {
 
         search.run(&["update-ref", "--no-deref", "HEAD", &bad])?;
         let measurer = Measurer::new(self)?;
-        let good_archive = match measurer.measure(&good, false)? {
+        let good_archive = match measurer.measure(&good, None)? {
             Outcome::Measured(archive) => *archive,
             Outcome::Unusable(reason) => bail!("the good commit cannot be measured: {reason}"),
         };
@@ -105,6 +114,8 @@ impl Search<'_> {
             let step = judge.judge(commit)?;
             let reason =
                 step.reason.as_deref().unwrap_or("it is within the threshold of the good commit");
+            let is_open = step.result == Mark::Skip && step.process_peak_bytes.is_some();
+            ensure!(!is_open, NotSettled(format!("the commit of {flag} is not settled: {reason}")));
             ensure!(
                 step.result == expected,
                 "the commit of {flag} is not {}: {reason}",
@@ -159,11 +170,17 @@ impl Judge<'_> {
             process_peak_bytes: None,
             measured_again: false,
         };
-        let is_close =
-            self.hold_against(&self.good_archive, self.measurer.measure(commit, false)?, &mut step);
-        if is_close && let Outcome::Measured(good) = self.measurer.measure(&self.good, true)? {
+        let unsettled =
+            self.hold_against(&self.good_archive, self.measurer.measure(commit, None)?, &mut step);
+        let planned = self.good_archive.manifest.plan.reps;
+        let more = unsettled.map(|reps| {
+            reps.clamp(2 * planned + 3, MOST_TIMES_THE_SAMPLES * planned).min(limits::REPS)
+        });
+        if more.is_some()
+            && let Outcome::Measured(good) = self.measurer.measure(&self.good, more)?
+        {
             step.measured_again = true;
-            self.hold_against(&good, self.measurer.measure(commit, true)?, &mut step);
+            self.hold_against(&good, self.measurer.measure(commit, more)?, &mut step);
         }
         let result = crate::archive::stored_name(step.result);
         console::note(&crate::report::document::one_line(&format!(
@@ -175,19 +192,23 @@ impl Judge<'_> {
         self.steps.last().context("no step was recorded")
     }
 
-    /// Fills in the step's result, and returns whether more samples could change it.
-    fn hold_against(&self, good: &Archive, outcome: Outcome, step: &mut Step) -> bool {
+    /// Fills in the step's result, and returns the repetitions that would settle it, if it is open.
+    fn hold_against(&self, good: &Archive, outcome: Outcome, step: &mut Step) -> Option<usize> {
         let archive = match outcome {
             Outcome::Measured(archive) => archive,
             Outcome::Unusable(reason) => {
                 (step.result, step.reason) = (Mark::Skip, Some(reason));
-                return false;
+                return None;
             }
         };
         let (old, new) = (Side::of(good), Side::of(&archive));
         let comparison = Comparison::of(&old, &new, Some(self.fail_above));
-        step.result = if comparison.verdict == Verdict::Pass { Mark::Good } else { Mark::Bad };
-        step.reason = comparison.regressions.first().cloned();
+        step.result = match comparison.verdict {
+            Verdict::Pass => Mark::Good,
+            Verdict::NotSettled => Mark::Skip,
+            Verdict::Fail => Mark::Bad,
+        };
+        step.reason = comparison.regressions.iter().chain(&comparison.unsettled).next().cloned();
         let measured = comparison
             .pairs
             .iter()
@@ -197,7 +218,7 @@ impl Judge<'_> {
         step.process_peak_bytes = longest.and_then(|cell| {
             Some(cell.figure(&PROCESS_PEAK)?.median as u64).or(cell.peak_so_far_bytes)
         });
-        comparison.is_close
+        comparison.reps_to_settle.filter(|_| comparison.verdict == Verdict::NotSettled)
     }
 
     /// Of a merge's parents, one that was found good is taken if there is one.

@@ -4,11 +4,13 @@ use anyhow::Result;
 
 use super::{command_to_repeat, parse_percent, print, print_json};
 use crate::analysis::Verdict;
-use crate::bisect::{Search, page};
+use crate::archive::writer;
+use crate::bisect::{NotSettled, Search, page};
 use crate::console::note;
+use crate::report::document::one_line;
 use crate::report::{self, terminal};
+use crate::sweep::flags::Extent;
 use crate::sweep::plan_file;
-use crate::sweep::settings::Settings;
 use crate::{files, interrupt};
 
 /// Find the first commit that fails `compare --fail-above` against a good one
@@ -28,6 +30,8 @@ pub struct Args {
     bad: String,
     #[arg(long, value_name = "PERCENT", value_parser = parse_percent, default_value = "5%")]
     fail_above: f64,
+    #[command(flatten)]
+    extent: Extent,
     /// Where the archives and the plot go [default: a folder in the user's cache]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
@@ -41,12 +45,13 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<Verdict> {
     let settings =
-        Settings::default().over(plan_file::read(&args.plan, &Default::default())?, &[])?;
+        args.extent.settings().over(plan_file::read(&args.plan, &Default::default())?, &[])?;
     // The working tree is left as it is, so by default nothing is written there.
     let plan_name =
         files::sha256(format!("{}\n{}", settings.base.display(), files::read_text(&args.plan)?));
     let cache = crate::embedded::cache_folders().next().unwrap_or_default();
     let out = args.out.unwrap_or_else(|| cache.join("bisect").join(&plan_name[..12]));
+    writer::refuse_archives(&out)?;
     interrupt::catch()?;
     let command = command_to_repeat();
     let search = Search {
@@ -64,6 +69,10 @@ pub fn run(args: Args) -> Result<Verdict> {
                 out.display()
             ));
             return Ok(Verdict::Fail);
+        }
+        Err(error) if error.is::<NotSettled>() => {
+            note(&one_line(&error.to_string()));
+            return Ok(Verdict::NotSettled);
         }
         found => found?,
     };

@@ -1,15 +1,15 @@
 use std::fs;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
 use super::{parse_percent, print, print_json};
 use crate::analysis::Verdict;
 use crate::analysis::compare::{Comparison, Side};
-use crate::archive::{Archive, MANIFEST};
+use crate::archive::{Archive, writer};
 use crate::console::note;
-use crate::files;
 use crate::report::{self, compare, terminal};
+use crate::{audit, files};
 
 /// Set two archives side by side
 #[derive(clap::Args)]
@@ -17,8 +17,8 @@ use crate::report::{self, compare, terminal};
 pub struct Args {
     old: PathBuf,
     new: PathBuf,
-    /// Exit 1 if memory above the weights rose by more than this and more than the noise, a
-    /// growth class got worse, a cell no longer runs, an output changed, or a server began to grow
+    /// Exit 1 if the work's or the load's memory rose by more than this, a growth class got worse, a
+    /// cell no longer runs, an output changed or a server began to grow, or if the samples do not settle that
     #[arg(long, value_name = "PERCENT", value_parser = parse_percent)]
     fail_above: Option<f64>,
     /// Where compare.md, compare.html and the plot go
@@ -31,11 +31,9 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<Verdict> {
     let out = args.out.display();
-    ensure!(
-        !args.out.join(MANIFEST).exists(),
-        "{out} is an archive, which must not change: choose another --out"
-    );
+    writer::refuse_archives(&args.out)?;
     let (old, new) = (Archive::open(&args.old)?, Archive::open(&args.new)?);
+    [&old, &new].into_iter().try_for_each(audit::check_files)?;
     let (old, new) = (Side::of(&old), Side::of(&new));
     let comparison = Comparison::of(&old, &new, args.fail_above);
     let document = compare::document(&old, &new, &comparison, args.fail_above);

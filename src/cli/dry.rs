@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result};
 
 use super::parse_bits;
+use crate::analysis::warnings;
 use crate::archive::key::CellKey;
+use crate::archive::manifest::ArmFacts;
 use crate::archive::plan::{DEFAULT_GENERATE, DEFAULT_TOKENS};
 use crate::archive::trace::TracedCell;
 use crate::arms::Shared;
@@ -72,10 +74,15 @@ impl Flags {
             max_tokens: Longest::new(),
             warnings: Vec::new(),
         };
+        let mut arms = Vec::new();
         for arm in &settings.arms {
-            self.predict_arm(arm, &settings, &mut predicted)
-                .with_context(|| format!("the arm {}", arm.plan.name))?;
+            let facts = self.predict_arm(arm, &settings, &mut predicted);
+            arms.push((
+                arm.plan.label(),
+                facts.with_context(|| format!("the arm {}", arm.plan.name))?,
+            ));
         }
+        predicted.warnings = warnings::of_facts(&arms);
         predicted.cells.sort_by_key(|it| it.cell.tokens);
         Ok(predicted)
     }
@@ -85,13 +92,17 @@ impl Flags {
         arm: &ArmSettings,
         settings: &Settings,
         predicted: &mut Predicted,
-    ) -> Result<()> {
-        let Predicted { subject, cells, max_tokens, warnings } = predicted;
-        let (ready, name) = (arm.make_ready(settings, false)?, &arm.plan.name);
-        warnings.extend(ready.facts.remarks.iter().map(|remark| format!("For {name}, {remark}.")));
+    ) -> Result<ArmFacts> {
+        let Predicted { subject, cells, max_tokens, .. } = predicted;
+        let (mut ready, name) = (arm.make_ready(settings, false)?, &arm.plan.name);
+
         let mut dry_runs = ready.arm.dry_runs(subject, &ready.place)?;
         let workload = |tokens| Workload { tokens, generate: DEFAULT_GENERATE };
-        for &tokens in self.tokens.as_deref().unwrap_or(&DEFAULT_TOKENS) {
+        let lengths = self.tokens.as_deref().unwrap_or(&DEFAULT_TOKENS);
+        let traces: Vec<_> =
+            lengths.iter().map(|&tokens| dry_runs(workload(tokens))).collect::<Result<_>>()?;
+        ready.facts.add_remarks_of(&traces);
+        for (&tokens, trace) in lengths.iter().zip(traces) {
             cells.push(TracedCell {
                 cell: CellKey {
                     arm: name.clone(),
@@ -101,7 +112,7 @@ impl Flags {
                 },
                 spec: ready.arm.spec().map(ToString::to_string),
                 manifest_sha256: None,
-                trace: Some(dry_runs(workload(tokens))?),
+                trace: Some(trace),
                 reason: None,
             });
         }
@@ -112,7 +123,7 @@ impl Flags {
                 limits.longest_prompt(&mut dry_runs, workload(1), subject.context())?,
             );
         }
-        Ok(())
+        Ok(ready.facts)
     }
 }
 

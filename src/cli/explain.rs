@@ -8,7 +8,7 @@ use super::{command_to_repeat, print, print_json};
 use crate::analysis::buffers::Explanation;
 use crate::analysis::{Summary, Verdict, warnings};
 use crate::archive::plan::{ArmPlan, Runner};
-use crate::archive::{Archive, MANIFEST};
+use crate::archive::{Archive, writer};
 use crate::checkpoint::presets;
 use crate::console::note;
 use crate::report::document::{Block, Document};
@@ -54,12 +54,7 @@ struct Answer<'a> {
 }
 
 pub fn run(args: Args) -> Result<Verdict> {
-    if let Some(out) = args.out.as_ref().filter(|out| out.join(MANIFEST).exists()) {
-        anyhow::bail!(
-            "{} is an archive, which must not change: choose another --out",
-            out.display()
-        );
-    }
+    args.out.as_deref().map(writer::refuse_archives).transpose()?;
     if args.dry {
         let Predicted { subject, cells, max_tokens, warnings } = args.flags.predict()?;
         return show(

@@ -22,12 +22,13 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<Verdict> {
-    if writer::holds_archive(&args.out, true)? {
-        bail!("{} already holds an archive: choose another --out", args.out.display());
-    }
+    let is_taken = writer::holds_archive(&args.out, true)?;
     let shards: Vec<_> =
         args.shards.iter().map(|folder| Archive::open(folder)).collect::<Result<_>>()?;
-    merge::check(&shards)?;
+    let manifest = merge::check(&shards)?;
+    if is_taken && !merge::clear_unfinished(&args.out, &manifest)? {
+        bail!("{} already holds an archive: choose another --out", args.out.display());
+    }
     for shard in &shards {
         if let Some(finding) = audit::audit(shard)?.findings.first() {
             bail!("{} does not pass its audit: {finding}", shard.folder.display());

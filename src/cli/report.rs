@@ -4,8 +4,11 @@ use anyhow::Result;
 
 use super::{print, print_json};
 use crate::analysis::{Summary, Verdict};
-use crate::archive::Archive;
 use crate::archive::writer::Lock;
+use crate::archive::{Archive, VERSION};
+use crate::audit;
+use crate::console::note;
+use crate::report::document::one_line;
 use crate::report::{self, export};
 
 /// Rebuild an archive's summaries, reports, plots and checksums from its samples
@@ -31,6 +34,12 @@ pub fn run(args: Args) -> Result<Verdict> {
     let lock = Lock::take(&args.archive)?;
     let archive = Archive::open(&args.archive)?;
     let summary = Summary::of(&archive);
+    let stored = audit::stored_summary(&archive);
+    if stored["tool_version"] != VERSION {
+        audit::earlier::changes(&stored, &summary)
+            .iter()
+            .for_each(|change| note(&format!("note: {}", one_line(change))));
+    }
     report::write(&lock, &archive.manifest, &summary)?;
     if args.json {
         print_json(&summary)?

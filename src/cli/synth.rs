@@ -4,6 +4,7 @@ use anyhow::{Result, ensure};
 
 use super::{parse_bits, print};
 use crate::analysis::Verdict;
+use crate::archive::writer;
 use crate::checkpoint::{presets, source, synth};
 use crate::{interrupt, units};
 
@@ -31,6 +32,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<Verdict> {
+    writer::refuse_archives(&args.out)?;
     let known = Path::new(&args.shape).exists() || presets::config(&args.shape).is_some();
     ensure!(known, "{} is neither a file nor a preset ({})", args.shape, presets::NAMES.join(", "));
     let config = source::config(&args.shape)?.reshaped(args.layers, args.bits)?;

@@ -3,11 +3,11 @@
 use anyhow::Result;
 
 use super::attribution::MarkerRules;
+use super::crash;
 use super::printed::Printed;
 use crate::archive::log::{Ending, Log};
 use crate::archive::manifest::Manifest;
 use crate::archive::plan::{ArmPlan, Runner};
-use crate::archive::protocol::Line;
 use crate::archive::sample::{Sample, Status};
 use crate::archive::serving::{Reply, Serving};
 use crate::{files, units};
@@ -28,6 +28,9 @@ const DEVICE_IS_FULL: [&str; 13] = [
     "MPS backend out of memory",
     "ErrorOutOfDeviceMemory",
 ];
+
+/// How the reason starts of a sample that failed for want of the host's memory.
+const HOST_WAS_FULL: &str = "it ran out of memory: ";
 
 pub type Problem = (Status, String);
 
@@ -63,6 +66,13 @@ impl<'a> Assessor<'a> {
             run: Some(log.run),
         })
     }
+}
+
+/// Whether it failed because an allocation did, or was killed as the kernel kills when memory runs out.
+pub fn ran_out_of_memory(sample: &Sample) -> bool {
+    let was_killed =
+        sample.run.as_ref().is_some_and(|run| run.ending == Ending::Signalled(libc::SIGKILL));
+    was_killed || sample.reason.as_ref().is_some_and(|reason| reason.contains(HOST_WAS_FULL))
 }
 
 /// Why the process did not do its work, if it did not.
@@ -123,6 +133,9 @@ impl Judge<'_> {
         let run = &self.log.run;
         let failed = |reason: String| Some((Status::Failed, reason));
         match (&run.ending, &run.reply, &run.serving) {
+            (_, Some(Reply::Refused { .. }), Some(serving)) if serving.completed() > 0 => {
+                self.of_later_requests(serving)
+            }
             (_, Some(reply @ (Reply::Refused { .. } | Reply::Unfinished { .. })), _) => {
                 self.of_reply(reply)
             }
@@ -182,10 +195,11 @@ impl Judge<'_> {
     fn crash(&self, how: String) -> Option<Problem> {
         let (status, cause) = match self.device_was_full() {
             true => (Status::OverBudget, "the device ran out of memory: "),
+            false if crash::host_was_full(self.log) => (Status::Failed, HOST_WAS_FULL),
             false => (Status::Failed, ""),
         };
         let (when, peak) = (self.when(), self.peak_so_far());
-        Some((status, format!("{cause}{how}{when}{peak}{}", last_words(self.log))))
+        Some((status, format!("{cause}{how}{when}{peak}{}", crash::cause(self.log))))
     }
 
     fn device_was_full(&self) -> bool {
@@ -235,16 +249,4 @@ fn signal_name(signal: i32) -> String {
         _ => "",
     };
     format!("signal {signal}{name}")
-}
-
-fn last_words(log: &Log) -> String {
-    let said = log
-        .lines
-        .iter()
-        .map(|(_, line)| line.trim())
-        .filter(|line| !line.is_empty() && Line::parse(line).is_none());
-    let mut last: Vec<String> =
-        said.rev().take(3).map(|line| line.chars().take(300).collect()).collect();
-    last.reverse();
-    if last.is_empty() { String::new() } else { format!("; its log ends: {}", last.join(" / ")) }
 }

@@ -4,4 +4,5 @@
 pub mod admission;
 pub mod assess;
 mod attribution;
+mod crash;
 pub mod printed;

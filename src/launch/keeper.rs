@@ -6,15 +6,15 @@
 
 use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader, Read, Write};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, Stdio};
 use std::thread;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 use crate::probe::{Pid, os};
@@ -36,6 +36,18 @@ pub enum Report {
     Started(Pid),
     NotStarted(String),
     Ended { wait_status: i32, peak_bytes: u64, cpu_seconds: f64 },
+}
+
+/// Starts a keeper of `spec`. `command` is this program, with its output set.
+pub fn start(mut command: Command, spec: &Spec) -> Result<(Child, UnixStream)> {
+    let (mut socket, keepers_end) = UnixStream::pair()?;
+    // A group of its own keeps Ctrl-C for the driver alone.
+    command.arg(SUBCOMMAND).stdin(OwnedFd::from(keepers_end)).process_group(0);
+    let keeper = command
+        .spawn()
+        .with_context(|| format!("cannot start {}", command.get_program().display()))?;
+    socket.write_all(format!("{}\n", serde_json::to_string(spec)?).as_bytes())?;
+    Ok((keeper, socket))
 }
 
 pub fn keep() -> Result<()> {

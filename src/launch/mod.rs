@@ -2,14 +2,14 @@
 
 pub mod capture;
 pub mod keeper;
+pub mod logged;
 pub mod server;
 mod watch;
 mod watchdog;
 
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, Sender};
@@ -68,17 +68,9 @@ impl Launch<'_> {
         let (meter, gpu) = (os::Meter::new(), (!self.is_builtin).then(GpuMeter::start));
         let load = LoadMeter::start();
         let (started, wall_clock) = (Instant::now(), SystemTime::now());
-        let (mut socket, keepers_end) = UnixStream::pair()?;
-        // A group of its own keeps Ctrl-C for the driver alone.
-        let mut keeper = Command::new(self.executable)
-            .arg(keeper::SUBCOMMAND)
-            .stdin(OwnedFd::from(keepers_end))
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped())
-            .process_group(0)
-            .spawn()
-            .with_context(|| format!("cannot start {}", self.executable.display()))?;
-        socket.write_all(format!("{}\n", serde_json::to_string(&self.spec)?).as_bytes())?;
+        let mut command = Command::new(self.executable);
+        command.stdout(Stdio::piped()).stderr(Stdio::piped());
+        let (mut keeper, socket) = keeper::start(command, &self.spec)?;
 
         let capture = Arc::new(Mutex::new(Capture::new(started, self.rules.clone())));
         let (sender, events) = mpsc::channel();

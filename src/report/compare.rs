@@ -5,7 +5,7 @@ use super::document::{Block, Document, Table, or_absent};
 use super::{plots, tables};
 use crate::analysis::cells::{Basis, Cell};
 use crate::analysis::compare::{Comparison, Pair, Side};
-use crate::analysis::figures::{DEVICE_PEAK, PROCESS_PEAK};
+use crate::analysis::figures::{DEVICE_PEAK, LOADED, PROCESS_PEAK};
 use crate::analysis::outputs::Likeness;
 use crate::units::{self, count, signed_size};
 
@@ -20,7 +20,14 @@ pub fn document(
         Document { title: "Prefill memory, old against new".into(), blocks: Vec::new() };
     let commits = comparison.commits.iter().map(|commits| {
         let [old, new] =
-            [commits.old, commits.new].map(|commit| commit.unwrap_or("no known commit"));
+            [(commits.old, commits.diff_sha256[0]), (commits.new, commits.diff_sha256[1])].map(
+                |(commit, diff)| {
+                    let changes = diff
+                        .map(|hash| format!(" with uncommitted changes ({hash})"))
+                        .unwrap_or_default();
+                    format!("{}{changes}", commit.unwrap_or("no known commit"))
+                },
+            );
         format!("{}: {old} against {new}", commits.arm)
     });
     document.section("Commits", [Block::List(commits.collect())]);
@@ -35,6 +42,7 @@ pub fn document(
     let growth = Table::new(&["arm", "figure", "old", "new"], classes);
     document.section("Growth, over the lengths that both measured", [Block::Table(growth)]);
     document.section("Regressions", [Block::List(comparison.regressions.clone())]);
+    document.section("Not settled", [Block::List(comparison.unsettled.clone())]);
     document.blocks.push(Block::Strong(match fail_above {
         Some(share) => format!(
             "Verdict at a threshold of {}%: {}.",
@@ -48,12 +56,18 @@ pub fn document(
 
 fn memory(pairs: &[Pair]) -> Table {
     type Column = (&'static str, fn(&Cell) -> String);
-    let columns: [Column; 4] = [
+    let columns: [Column; 5] = [
         ("peak", |cell| {
             cell.figure(&PROCESS_PEAK).map_or(cell.status.words().into(), |peak| peak.show())
         }),
         ("above weights", |cell| tables::above(cell, Basis::Weights)),
         ("above load", |cell| tables::above(cell, Basis::MemoryAfterLoad)),
+        (LOADED.label, |cell| {
+            or_absent(
+                cell.show(&LOADED).filter(|_| cell.above_basis == Some(Basis::MemoryAfterLoad)),
+                |it| it,
+            )
+        }),
         (DEVICE_PEAK.label, |cell| or_absent(cell.figure(&DEVICE_PEAK), |peak| peak.show())),
     ];
     let mut headers = vec![">tokens".to_owned(), "arm".into()];

@@ -123,9 +123,16 @@ fn describe_arm(arm: &ArmPlan, facts: &ArmFacts, engine: Option<&EngineFacts>) -
     if let Some(revision) = &facts.revision {
         parts.push(format!("revision {}, commit {}", revision.name, revision.commit));
         parts.extend(
+            revision
+                .diff_sha256
+                .iter()
+                .map(|hash| format!("with uncommitted changes of SHA-256 {hash}")),
+        );
+        parts.extend(
             (!revision.build.is_empty()).then(|| format!("built by {}", revision.build.join(" "))),
         );
     }
+    parts.extend(facts.library.iter().map(|library| format!("imports {library}")));
     if let Some(engine) = engine {
         parts.push(format!("engine {} {} ({})", engine.name, engine.version, engine.device));
         let limits = [
@@ -169,7 +176,7 @@ pub fn meanings(manifest: &Manifest) -> Vec<String> {
     let lines = [
         process,
         "Allocator peak is the engine's own count, weights included. MLX's leaves out its buffer cache, which the process peak counts.",
-        "Above weights is the process peak less the stored weights. Above load is the peak after the load less the memory that the load left, for an outside engine, which may map its weights or load them lazily. The two are not alike, and are never compared.",
+        "Above weights is the process peak less the stored weights. Above load is the work's peak, from the end of the load to the end of the arm's last phase, less the memory that the load left, for an outside engine, which may map its weights or load them lazily. The two are not alike, and are never compared.",
         "The baseline is the first arm that was given the same work. Cells that did other work than it are not compared with it.",
         "Same tokens means that the greedy tokens are those of the reference arm. The figure after it is the largest difference of the prompt's last logits, which is within the rounding of the coarser arm's number type.",
         "A built-in arm's prediction includes an allowance for the runtime, so it is a little above the measurement. An outside engine's counts only tensors and the interpreter, so it can be below. A dash is a figure that was not measured: the cell did not run, or the arm does not report it.",

@@ -3,7 +3,7 @@
 use super::document::{ABSENT, Block, Table, or_absent};
 use crate::analysis::Summary;
 use crate::analysis::cells::Cell;
-use crate::analysis::figures::{ABOVE, DEVICE_PEAK, Figure, PROCESS_PEAK};
+use crate::analysis::figures::{ABOVE, DEVICE_PEAK, Figure, PROCESS_PEAK, WORK_PEAK};
 use crate::archive::manifest::Manifest;
 use crate::archive::plan::Class;
 use crate::archive::sample::Status;
@@ -21,7 +21,13 @@ pub fn main_figure(summary: &Summary) -> (&'static Figure, String) {
     }
     match basis.filter(|_| measured.iter().all(|cell| cell.above_basis == basis)) {
         Some(basis) => (&ABOVE, format!("peak {}", basis.words())),
-        None => (&PROCESS_PEAK, PROCESS_PEAK.label.into()),
+        None if measured
+            .iter()
+            .all(|cell| cell.values(&WORK_PEAK) == cell.values(&PROCESS_PEAK)) =>
+        {
+            (&WORK_PEAK, PROCESS_PEAK.label.into())
+        }
+        None => (&WORK_PEAK, WORK_PEAK.label.into()),
     }
 }
 
@@ -44,9 +50,8 @@ pub fn table(manifest: &Manifest, summary: &Summary) -> Option<Table> {
     headers.extend(shown.iter().map(|&tokens| format!(">{}", count(tokens))));
     headers.extend(["growth".into(), "longest prompt in the budget".into()]);
 
-    let entry = |cell: &Cell| match cell.figure(figure) {
-        Some(spread) if cell.status == Status::Ok => spread.show(),
-        _ if cell.status == Status::Ok => ABSENT.into(),
+    let entry = |cell: &Cell| match cell.status {
+        Status::Ok => cell.show(figure).unwrap_or(ABSENT.into()),
         _ => cell.status.words().into(),
     };
     let rows = manifest.plan.arms.iter().enumerate().map(|(index, arm)| {
@@ -54,7 +59,7 @@ pub fn table(manifest: &Manifest, summary: &Summary) -> Option<Table> {
         row.extend(
             summary.cells_of(index).filter(|cell| shown.contains(&cell.key.tokens)).map(entry),
         );
-        row.push(or_absent(summary.main_growth(index), |growth| growth.words()));
+        row.push(or_absent(summary.growth_of(index, figure), |growth| growth.words()));
         row.push(or_absent(summary.longest_prompts[index].words(), |words| words));
         row
     });
@@ -74,7 +79,9 @@ fn gaps(manifest: &Manifest, summary: &Summary) -> Vec<String> {
             };
             gaps.push(format!("{}{others} ({})", first.key, first.status.words()));
         }
-        let unsettled = summary.main_growth(index).filter(|it| it.class == Class::TooFewPoints);
+        let unsettled = summary
+            .growth_of(index, main_figure(summary).0)
+            .filter(|it| it.class == Class::TooFewPoints);
         if let Some(growth) =
             unsettled.filter(|it| manifest.plan.tokens.len() > 1 && !it.further_lengths.is_empty())
         {

@@ -3,7 +3,7 @@
 use super::document::{ABSENT, Table, or_absent};
 use crate::analysis::Summary;
 use crate::analysis::cells::{Basis, Cell, Markers};
-use crate::analysis::figures::{self, ABOVE, Figure, PROCESS_PEAK, Placement, Unit};
+use crate::analysis::figures::{self, ABOVE, Figure, PROCESS_PEAK, Placement, Unit, WORK_PEAK};
 use crate::analysis::outputs::Likeness;
 use crate::analysis::retention::RetentionClass;
 use crate::analysis::stats::Spread;
@@ -38,7 +38,7 @@ fn peak(cell: &Cell) -> String {
 }
 
 pub fn above(cell: &Cell, basis: Basis) -> String {
-    or_absent(cell.figure(&ABOVE).filter(|_| cell.above_basis == Some(basis)), |above| above.show())
+    cell.show(&ABOVE).filter(|_| cell.above_basis == Some(basis)).unwrap_or(ABSENT.into())
 }
 
 fn against_baseline(cell: &Cell) -> String {
@@ -105,12 +105,21 @@ pub fn memory(summary: &Summary) -> Table {
     let mut headers = vec![">tokens".to_owned(), "arm".into(), ">process peak (range)".into()];
     headers.extend(placed(Placement::Memory).map(|figure| format!(">{}", figure.label)));
     headers.extend(
-        [">above weights", ">above load", ">peak against baseline", "output", "markers"]
-            .map(Into::into),
+        [
+            ">peak of the work",
+            ">above weights",
+            ">above load",
+            ">peak against baseline",
+            "output",
+            "markers",
+        ]
+        .map(Into::into),
     );
     let rows = summary.cells.iter().map(|cell| {
         let mut row = vec![tokens(cell), cell.key.arm_label(), peak(cell)];
         row.extend(placed(Placement::Memory).map(|figure| median(cell, figure)));
+        let is_apart = cell.values(&WORK_PEAK) != cell.values(&PROCESS_PEAK);
+        row.push(cell.show(&WORK_PEAK).filter(|_| is_apart).unwrap_or(ABSENT.into()));
         row.extend([above(cell, Basis::Weights), above(cell, Basis::MemoryAfterLoad)]);
         row.extend([against_baseline(cell), output(cell), markers(cell)]);
         row
@@ -180,6 +189,9 @@ pub fn growth(summary: &Summary) -> Table {
                 _ => growth.words(),
             },
             or_absent(growth.law, formula),
+            or_absent(growth.between_tokens, |[from, to]| {
+                format!("{} to {}", count(from), count(to))
+            }),
             or_absent(growth.bytes_per_token, signed_size),
             or_absent(growth.quadratic_buffers, |buffers| format!("{buffers:.2}")),
         ]
@@ -189,6 +201,7 @@ pub fn growth(summary: &Summary) -> Table {
         "figure",
         "class",
         "law, in bytes",
+        ">holds for L from",
         ">a token, at the longest",
         ">[heads, L, L] buffers",
     ];
@@ -226,7 +239,8 @@ pub fn retention(summary: &Summary) -> Table {
             count(cell.key.tokens),
             cell.key.arm_label(),
             count(kept.requests),
-            stored_name(kept.class),
+            kept.requests_to_settle
+                .map_or(stored_name(kept.class), |it| format!("not settled: send {}", count(it))),
             or_absent(
                 (kept.class == RetentionClass::Growing).then_some(kept.bytes_per_request),
                 signed_size,
@@ -239,7 +253,7 @@ pub fn retention(summary: &Summary) -> Table {
     let headers = [
         ">tokens",
         "arm",
-        ">requests seen",
+        ">requests answered",
         "class",
         ">kept a request",
         ">passes the budget at request",

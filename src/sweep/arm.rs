@@ -1,5 +1,7 @@
 //! An arm of a plan, from how it is written to how it runs.
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
 
 use super::placeholders::{self, Values};
@@ -11,7 +13,7 @@ use crate::archive::trace::Trace;
 use crate::arms::own::Own;
 use crate::arms::python::harness;
 use crate::arms::spec::Spec;
-use crate::arms::{self, Arm, Place, Shared};
+use crate::arms::{self, Arm, Place, Shared, Variables};
 
 const DEFAULT_ARMS: [&str; 3] = ["quadratic", "chunked", "streamed"];
 
@@ -35,6 +37,8 @@ pub struct ReadyArm {
     pub facts: ArmFacts,
     /// Those of its placeholders that need no model and no sample.
     pub values: Values,
+    /// What its processes get beside the variables of its plan.
+    pub variables: Variables,
     /// Its dry run of each of the plan's cases, if they were made.
     pub dry_traces: Vec<Trace>,
 }
@@ -67,10 +71,13 @@ impl ArmSettings {
         arms::read(&spec, &Shared::default()).map(drop)
     }
 
-    pub fn uses(&self, placeholder: &str) -> bool {
-        let mut values = self.spec.iter().flat_map(|spec| &spec.options).map(|(_, value)| value);
-        self.plan.uses(placeholder)
-            || values.any(|value| placeholders::names_in(value).any(|name| name == placeholder))
+    pub fn placeholders(&self) -> BTreeSet<String> {
+        let values = self.spec.iter().flat_map(|spec| &spec.options).map(|(_, value)| value);
+        values
+            .flat_map(|value| placeholders::names_in(value))
+            .map(String::from)
+            .chain(self.plan.placeholders())
+            .collect()
     }
 
     /// Reads its options, builds its revision and finds its engine. It `will_run` samples, or only dry runs.
@@ -86,17 +93,38 @@ impl ArmSettings {
         let check_out = |it: &RevisionSettings| {
             it.check_out(&settings.base, &self.plan.env, settings.checkouts.as_deref())
         };
-        let (revision, checkout) = self.revision.as_ref().map(check_out).transpose()?.unzip();
+        let built = self.revision.as_ref().map(check_out).transpose()?;
         values.extend([
-            ("checkout".into(), checkout.unwrap_or_default().display().to_string()),
+            (
+                "checkout".into(),
+                built.as_ref().map(|it| it.checkout.display().to_string()).unwrap_or_default(),
+            ),
             ("harness".into(), harness::folder()?.display().to_string()),
             ("concurrency".into(), self.plan.concurrency().to_string()),
         ]);
+        let filled = placeholders::fill_arm(&self.plan, &values);
+        let variables = built
+            .as_ref()
+            .map(|it| it.variables(&filled, &settings.base))
+            .transpose()?
+            .unwrap_or_default();
         let place = Place {
             folder: settings.base.clone(),
-            env: placeholders::fill_arm(&self.plan, &values).env,
+            env: filled.env.into_iter().chain(variables.clone()).collect(),
         };
-        let facts = ArmFacts { revision, ..arm.find_engine(&place, will_run)? };
-        Ok(ReadyArm { plan: self.plan.clone(), arm, place, facts, values, dry_traces: Vec::new() })
+        let mut facts = arm.find_engine(&place, will_run)?;
+        if let Some(built) = built {
+            facts.revision = Some(built.revision);
+            facts.remarks.extend(built.remark);
+        }
+        Ok(ReadyArm {
+            plan: self.plan.clone(),
+            arm,
+            place,
+            facts,
+            values,
+            variables,
+            dry_traces: Vec::new(),
+        })
     }
 }

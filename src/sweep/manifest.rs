@@ -78,6 +78,7 @@ fn add_dry_runs(
     let workload =
         |case: &Case| Workload { tokens: case.tokens, generate: arm.plan.generate(case) };
     arm.dry_traces = cases.iter().map(|case| dry_runs(workload(case))).collect::<Result<_>>()?;
+    arm.facts.add_remarks_of(&arm.dry_traces);
     // The budget guards the host, and says nothing about what fits on a GPU.
     if arm.dry_traces.iter().any(|trace| trace.is_apart_from_the_host()) {
         return Ok(());

@@ -10,7 +10,7 @@ pub mod plan_file;
 mod planning;
 mod progress;
 mod prompts;
-mod provenance;
+pub mod provenance;
 pub mod revision;
 pub mod runner;
 mod scrub;
@@ -18,6 +18,7 @@ pub mod settings;
 pub mod setup;
 pub mod shards;
 mod tracing;
+pub mod working_tree;
 
 use std::collections::HashSet;
 use std::path::Path;

@@ -70,10 +70,10 @@ pub fn checked(name: &str, mut values: Vec<Value>) -> Result<(String, Vec<Value>
 
 /// Each arm once for each setting of its parameters.
 pub fn expand(arms: &[ArmSettings], axes: &Axes) -> Result<Vec<ArmSettings>> {
+    let used: Axes = arms.iter().flat_map(|arm| axes_of(arm, axes)).collect();
     for name in axes.keys() {
-        let is_used = arms.iter().any(|arm| axes_of(arm, axes).contains_key(name));
         ensure!(
-            is_used,
+            used.contains_key(name),
             "no arm uses the parameter `{name}`: write {{{name}}} in an arm, or remove the parameter"
         );
     }
@@ -109,9 +109,9 @@ pub fn expand(arms: &[ArmSettings], axes: &Axes) -> Result<Vec<ArmSettings>> {
 
 /// Every arm decodes, and every server takes requests, whether or not it names those parameters.
 fn axes_of(arm: &ArmSettings, axes: &Axes) -> Axes {
-    let is_server = arm.plan.server().is_some();
+    let (is_server, named) = (arm.plan.server().is_some(), arm.placeholders());
     let applies =
-        |name: &str| name == GENERATE || (name == CONCURRENCY && is_server) || arm.uses(name);
+        |name: &str| name == GENERATE || (name == CONCURRENCY && is_server) || named.contains(name);
     let mut own: Axes = axes.clone().into_iter().filter(|(name, _)| applies(name)).collect();
     if !arm.concurrency.is_empty() {
         own.entry(CONCURRENCY.into())

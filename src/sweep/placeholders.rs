@@ -1,6 +1,8 @@
 //! `{name}` in a plan's arguments. `{{name}}` stands for a literal `{name}`, and `${name}` and
 //! braces around anything but one word are left alone.
 
+use std::cell::RefCell;
+use std::collections::BTreeSet;
 use std::sync::LazyLock;
 
 use regex::{Captures, Regex};
@@ -71,9 +73,17 @@ pub fn fill_arm(arm: &ArmPlan, values: &Values) -> ArmPlan {
 }
 
 impl ArmPlan {
+    pub fn placeholders(&self) -> BTreeSet<String> {
+        let names = RefCell::new(BTreeSet::new());
+        self.map_text(&|text| {
+            names.borrow_mut().extend(names_in(text).map(String::from));
+            String::new()
+        });
+        names.into_inner()
+    }
+
     pub fn uses(&self, name: &str) -> bool {
-        let marked = [(name.to_owned(), String::new())];
-        self.map_text(&|text| fill(text, &marked)) != self.map_text(&|text| fill(text, &[]))
+        self.placeholders().contains(name)
     }
 
     pub fn needs_text(&self) -> bool {

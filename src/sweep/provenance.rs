@@ -9,7 +9,7 @@ use anyhow::Result;
 
 use super::arm::ReadyArm;
 use super::runner::SampleRunner;
-use crate::archive::manifest::{ArmFacts, Checkout, Program};
+use crate::archive::manifest::{ArmFacts, Checkout, LibraryCopy, Program};
 use crate::files;
 use crate::git::Repository;
 
@@ -22,11 +22,14 @@ const BUILD_FOLDERS: [&str; 9] =
 pub fn of(arm: &ReadyArm, runner: &SampleRunner) -> Result<ArmFacts> {
     let (filled, scrubber) = (runner.without_a_sample(arm), &runner.scrubber);
     let mut programs = Vec::new();
-    let mut surroundings = arm
-        .facts
-        .revision
-        .as_ref()
-        .map(|revision| format!("{} {:?}", revision.commit, revision.build));
+    let mut surroundings = arm.facts.revision.as_ref().map(|revision| {
+        format!(
+            "{} {:?}{}",
+            revision.commit,
+            revision.build,
+            revision.diff_sha256.as_deref().unwrap_or_default()
+        )
+    });
     for (index, (word, as_run)) in arm.plan.command().iter().zip(filled.command()).enumerate() {
         let path = if index == 0 { runner.program(&filled)? } else { runner.base.join(as_run) };
         if index == 0 || is_script(&path) {
@@ -57,12 +60,17 @@ pub fn of(arm: &ReadyArm, runner: &SampleRunner) -> Result<ArmFacts> {
             revision.build.iter_mut().for_each(|word| *word = scrubber.text(word));
             revision
         }),
+        library: arm
+            .facts
+            .library
+            .clone()
+            .map(|it| LibraryCopy { folder: scrubber.text(&it.folder), ..it }),
         remarks: arm.facts.remarks.iter().map(|remark| scrubber.text(remark)).collect(),
         ..arm.facts.clone()
     })
 }
 
-fn is_script(path: &Path) -> bool {
+pub fn is_script(path: &Path) -> bool {
     let Some(metadata) = path.metadata().ok().filter(|metadata| metadata.is_file()) else {
         return false;
     };

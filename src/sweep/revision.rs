@@ -2,22 +2,22 @@
 //!
 //! Each is built once, in a clone in the user's cache. The user's own tree is only ever read.
 
-use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
-use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 
+use super::placeholders;
+use super::working_tree::Changes;
 use crate::archive::manifest::{Revision, shell_line};
-use crate::arms::Place;
+use crate::archive::plan::ArmPlan;
+use crate::arms::{Place, Variables, python};
 use crate::git::Repository;
-use crate::launch::keeper;
-use crate::sweep::placeholders;
-use crate::{console, embedded, files, interrupt};
+use crate::launch::{keeper, logged};
+use crate::{console, embedded, files};
 
+/// The revision that stands for the working tree as it is.
+const WORKING_TREE: &str = ".";
 const LOG_LINES: usize = 20;
 
 #[derive(Clone)]
@@ -32,27 +32,35 @@ pub struct RevisionSettings {
 #[error("{0}")]
 pub struct BuildFailed(String);
 
+/// A revision that is built.
+pub struct Built {
+    pub revision: Revision,
+    pub checkout: PathBuf,
+    working_tree: PathBuf,
+    /// What the working tree has that the revision leaves out, if that is its last commit.
+    pub remark: Option<String>,
+}
+
 impl RevisionSettings {
     /// Checks the revision out below `home`, or in the cache, and builds it there unless that is done.
-    pub fn check_out(
-        &self,
-        base: &Path,
-        env: &BTreeMap<String, String>,
-        home: Option<&Path>,
-    ) -> Result<(Revision, PathBuf)> {
+    pub fn check_out(&self, base: &Path, env: &Variables, home: Option<&Path>) -> Result<Built> {
         let name = self
             .name
             .clone()
             .context("it uses {checkout} or `build`, but has no `rev`: add one, or give --rev")?;
-        let repository = Repository::holding(base)?;
-        let revision =
-            Revision { commit: repository.commit(&name)?, name, build: self.build.clone() };
-        let identity = files::sha256(serde_json::to_vec(&(
-            &repository.root,
-            &revision.commit,
-            &self.build,
-            env,
-        ))?);
+        let (repository, is_working_tree) = (Repository::holding(base)?, name == WORKING_TREE);
+        let commit = repository.commit(if is_working_tree { "HEAD" } else { &name })?;
+        let is_head = repository.commit("HEAD").is_ok_and(|head| head == commit);
+        let uncommitted = is_head.then(|| Changes::of(&repository)).transpose()?;
+        let (changes, left_out) = match is_working_tree {
+            true => (uncommitted, None),
+            false => (None, uncommitted.and_then(|it| it.of_code().words())),
+        };
+        let diff_sha256 = changes.as_ref().map(Changes::sha256).transpose()?;
+        let revision = Revision { name, commit, build: self.build.clone(), diff_sha256 };
+        let identity =
+            (&repository.root, &revision.commit, &self.build, env, &revision.diff_sha256);
+        let identity = files::sha256(serde_json::to_vec(&identity)?);
         let cache = embedded::cache_folders().next().unwrap_or_default().join("checkouts");
         let folder =
             home.unwrap_or(&cache).join(format!("{}-{}", &revision.commit[..12], &identity[..8]));
@@ -63,23 +71,73 @@ impl RevisionSettings {
         // Another sweep, or another shard of this one, may be building the same.
         let turn = File::open(&folder)?;
         let _ = turn.lock();
-        if !built.exists() {
-            let _ = fs::remove_dir_all(&checkout);
+        // A working tree may lack files by design.
+        let is_whole = || {
+            if is_working_tree {
+                checkout.exists()
+            } else {
+                Repository { root: checkout.clone() }.is_whole()
+            }
+        };
+        if !built.exists() || !is_whole() {
+            let _ = (fs::remove_file(&built), fs::remove_dir_all(&checkout));
             console::note(&format!("Building {} ({})", revision.name, &revision.commit[..12]));
             repository.clone_to(&checkout)?.check_out(&revision.commit)?;
+            changes.iter().try_for_each(|changes| changes.apply_to(&checkout))?;
             build(&revision, &checkout, env, &folder.join("build.log"))?;
             files::replace(&built, "")?;
         }
-        Ok((revision, checkout))
+        let remark = left_out.map(|files| {
+            format!("the uncommitted changes of {files} are left out: the revision `.` has them")
+        });
+        Ok(Built { revision, checkout, working_tree: repository.root, remark })
     }
 }
 
-fn build(
-    revision: &Revision,
-    checkout: &Path,
-    env: &BTreeMap<String, String>,
-    log_path: &Path,
-) -> Result<()> {
+impl Built {
+    /// The variables under which Python imports this revision's code, and not the working tree's.
+    /// `arm` has its placeholders filled.
+    pub fn variables(&self, arm: &ArmPlan, base: &Path) -> Result<Variables> {
+        let is_python =
+            |word: &&String| word.rsplit('/').next().is_some_and(|name| name.starts_with("python"));
+        let after_python = arm.command().iter().skip_while(|word| !is_python(word)).skip(1);
+        let flags =
+            after_python.take_while(|word| word.starts_with('-') && !word.starts_with("--"));
+        let letters: String = flags
+            .flat_map(|word| word.chars().take_while(|letter| !"mcWX".contains(*letter)))
+            .collect();
+        let asked = arm
+            .env
+            .get("PYTHONPATH")
+            .map_or(Vec::new(), |path| std::env::split_paths(path).collect());
+        for folder in asked.iter().filter(|folder| folder.starts_with(&self.checkout)) {
+            ensure!(
+                !letters.contains(['I', 'E']),
+                "Python's -I and -E ignore PYTHONPATH, so it would not import the revision: drop that flag"
+            );
+            let is_shadowed = |entry: &fs::DirEntry| {
+                let is_module =
+                    entry.path().extension().is_some_and(|it| it == "py") || entry.path().is_dir();
+                is_module && entry.file_name() != ".git" && base.join(entry.file_name()).exists()
+            };
+            let shadowed = fs::read_dir(folder).into_iter().flatten().flatten().find(is_shadowed);
+            if let Some(module) = shadowed.filter(|_| letters.contains('S')) {
+                bail!(
+                    "under Python's -S, the working tree's {} would be imported in place of the revision's: drop that flag",
+                    module.file_name().display()
+                );
+            }
+        }
+        let folders = [
+            ("SSD_BENCH_WORKING_TREE", &self.working_tree),
+            ("SSD_BENCH_CHECKOUT", &self.checkout),
+        ];
+        let folders = folders.map(|(name, folder)| (name.to_owned(), folder.display().to_string()));
+        Ok(folders.into_iter().chain([python::path_with_hooks(&arm.env)?]).collect())
+    }
+}
+
+fn build(revision: &Revision, checkout: &Path, env: &Variables, log_path: &Path) -> Result<()> {
     let values = [("checkout".to_owned(), checkout.display().to_string())];
     let words: Vec<_> =
         revision.build.iter().map(|word| placeholders::fill(word, &values)).collect();
@@ -92,26 +150,16 @@ fn build(
     let Some(program) = (Place { folder: checkout.into(), env: env.clone() }).find(program) else {
         bail!(failed("is not an executable on the PATH or in the checkout".into()));
     };
-    let log = File::create(log_path)?;
-    let mut command = Command::new(program);
+    let env = env
+        .iter()
+        .map(|(name, value)| (name.clone(), placeholders::fill(value, &values)))
+        .collect();
+    let spec = keeper::Spec { program, args: arguments.into(), env, folder: checkout.into() };
     // One target folder for all revisions would put each one's binary over the last.
-    command.args(arguments).current_dir(checkout).env_remove("CARGO_TARGET_DIR");
-    command.envs(env.iter().map(|(name, value)| (name, placeholders::fill(value, &values))));
-    crate::git::forget_the_callers_repository(&mut command);
-    command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).process_group(0);
-    let mut child = command
-        .spawn()
-        .map_err(|error| anyhow::Error::msg(failed(format!("could not start: {error}"))))?;
-    let status = loop {
-        if interrupt::requested() {
-            keeper::signal(-(child.id() as i32), libc::SIGKILL);
-            child.wait()?;
-            bail!(interrupt::Interrupted);
-        }
-        match child.try_wait()? {
-            Some(status) => break status,
-            None => std::thread::sleep(Duration::from_millis(10)),
-        }
+    let unset = [&crate::git::CALLERS_REPOSITORY[..], &["CARGO_TARGET_DIR"]].concat();
+    let status = match logged::run(&spec, &unset, File::create(log_path)?.into())? {
+        Ok(status) => status,
+        Err(error) => bail!(failed(format!("could not start: {error}"))),
     };
     if !status.success() {
         let log = String::from_utf8_lossy(&fs::read(log_path)?).into_owned();

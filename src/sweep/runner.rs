@@ -68,7 +68,11 @@ impl SampleRunner {
         let mut values = self.values_of_task(&task, port)?;
         values.extend(self.values_of_arm(arm));
         let mut filled = placeholders::fill_arm(&arm.plan, &values);
-        filled.env.extend(task.variables.clone());
+        // These may repeat the plan's PYTHONPATH, whose placeholders are filled only now.
+        let added = arm.variables.iter().chain(&task.variables);
+        filled
+            .env
+            .extend(added.map(|(name, value)| (name.clone(), placeholders::fill(value, &values))));
         let (program, args) = match arm.plan.builtin() {
             Some(builtin) => {
                 for (name, value) in os::WORKER_VARIABLES {

@@ -1,5 +1,6 @@
 //! What a user asked for, by flags or a plan file, before any default is filled in.
 
+use std::collections::HashSet;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -68,10 +69,7 @@ impl Settings {
             (false, true) => plan.arms.clone(),
             (false, false) => arms.iter().map(pick).collect::<Result<_>>()?,
         };
-        let mut parameters = plan.parameters;
-        // A parameter that only the arms left out use is no mistake.
-        let is_used_by = |arms: &[ArmSettings], name: &str| arms.iter().any(|arm| arm.uses(name));
-        parameters.retain(|name, _| is_used_by(&picked, name) || !is_used_by(&plan.arms, name));
+        let mut parameters = for_picked_arms(plan.parameters, &plan.arms, &picked);
         if self.generate.is_some() {
             parameters.remove(crate::archive::key::GENERATE);
         }
@@ -103,4 +101,12 @@ impl Settings {
             checkouts: self.checkouts,
         })
     }
+}
+
+/// Without the parameters that only the arms left out use, which are then no mistake.
+pub fn for_picked_arms(mut parameters: Axes, all: &[ArmSettings], picked: &[ArmSettings]) -> Axes {
+    let [by_all, by_picked] = [all, picked]
+        .map(|arms| arms.iter().flat_map(ArmSettings::placeholders).collect::<HashSet<_>>());
+    parameters.retain(|name, _| by_picked.contains(name) || !by_all.contains(name));
+    parameters
 }

@@ -35,3 +35,12 @@ fn a_cell_that_the_budget_kept_out_fails_only_under_an_assertion() {
         .exits(1)
         .says(&["under an assertion, but was not measured"]);
 }
+
+#[test]
+fn a_ceiling_holds_for_every_sample() {
+    let desk =
+        Desk::with_plan(&(arm("command", "a", &["each={rep}:50,50,250"]) + "max_peak = '100MiB'"));
+    desk.run("sweep plan.toml --tokens 1")
+        .exits(1)
+        .says(&["over its `max_peak` of 100.0 MiB, in 1 of 3 samples"]);
+}

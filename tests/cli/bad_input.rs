@@ -124,6 +124,8 @@ fn absurd_flags() {
     let desk = Desk::new();
     refused(&desk, "--tokens 1000000000", &["limit"]);
     refused(&desk, "--tokens 1..1000000:1", &["limit of 1024"]);
+    desk.write("nul.txt", "a\0b\0".repeat(900));
+    refused(&desk, "--tokens 8 --prompt-file nul.txt", &["nul.txt", "NUL bytes"]);
     refused(&desk, "--reps 0", &["reps"]);
     refused(&desk, "--chunk-size 0", &["--chunk-size"]);
     refused(&desk, "--budget lots", &["20GiB"]);

@@ -72,3 +72,32 @@ fn both_ends_are_checked_first() {
     let (desk, commits) = history(&[BROKEN, QUADRATIC]);
     desk.run(&search(&commits)).exits(2).says(&["the good commit cannot be measured"]);
 }
+
+#[test]
+fn a_commit_that_runs_out_of_memory_is_bad() {
+    let (desk, commits) = history(&[LINEAR, LINEAR, "allocate-too-much", "allocate-too-much"]);
+    let found = desk.run(&format!("{} --tokens 5 --reps 2 --budget 1GiB", search(&commits))).json();
+    assert_eq!(found["first_bad"], commits[2]);
+    let plan = &desk.json("out/first-bad/manifest.json")["plan"];
+    assert_eq!([&plan["tokens"][0], &plan["reps"], &plan["budget_bytes"]], [5, 2, 1 << 30]);
+}
+
+#[test]
+fn nothing_stale_is_replayed() {
+    let desk = repository("[[arm]]\nname = 'a'\ncommand = ['sh', 'run.sh', '{checkout}/steps']");
+    let commits = ["1 1", "30 1", "30 30", "30 30"].map(|amounts| commit(&desk, amounts));
+    let touching = |field| {
+        format!(
+            "test -e broken && grep -q '30 1' \"$1\" && exit 1\nexec ./fixture touch=$(cut -d' ' -f{field} \"$1\")"
+        )
+    };
+    desk.write("run.sh", touching(1));
+    desk.write("broken", "");
+    desk.run(&search(&commits)).exits(1);
+    std::fs::remove_file(desk.path("broken")).unwrap();
+    assert_eq!(desk.run(&search(&commits)).json()["first_bad"], commits[1]);
+
+    desk.write("run.sh", touching(2));
+    assert_eq!(desk.run(&search(&commits)).json()["first_bad"], commits[2]);
+    assert_has(&desk.read("out/first-bad/report.md"), &[&commits[2]]);
+}

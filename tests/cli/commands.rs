@@ -165,3 +165,21 @@ fn paths_start_at_the_plan_and_scripts_are_hashed() {
     assert_eq!(desk.json("out/manifest.json")["arms"][0]["programs"][1]["name"], "count.sh");
     assert_has(&desk.read("out/report.md"), &["ssd-bench sweep 'my plans/plan.toml' --reps 1"]);
 }
+
+#[test]
+fn a_crash_is_quoted_from_its_cause_and_gets_no_advice_about_memory() {
+    let frames = (0..9).map(|number| format!("warn=  {number}: some::frame"));
+    let cause = [
+        "warn=thread 'main' panicked at x.rs:1:1:",
+        "warn=the index is 7",
+        "warn=stack backtrace:",
+    ];
+    let steps: Vec<_> =
+        cause.map(String::from).into_iter().chain(frames).chain(["abort".into()]).collect();
+    let (_, summary) =
+        sweep(&[arm("command", "a", &steps.iter().map(String::as_str).collect::<Vec<_>>())], 1);
+    assert_has(&summary["failures"], &["panicked at x.rs:1:1: / the index is 7"]);
+    assert!(
+        !["--budget", "some::frame"].iter().any(|it| summary["failures"].to_string().contains(it))
+    );
+}

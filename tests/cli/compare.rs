@@ -21,6 +21,8 @@ fn the_same_memory_passes_and_is_plotted() {
     ran.exits(0).says(&["pass"]);
     assert_has(&desk.read("sweeps/comparison/peak.svg"), &["old: a", "new: a"]);
     desk.edit_json("new/manifest.json", |it| it["host"]["chip"] = "another chip".into());
+    desk.run("compare old new").exits(2).says(&["manifest.json does not match its checksum"]);
+    desk.run("report new").exits(0);
     desk.run("compare old new").exits(0).says(&["The host differs"]);
 }
 
@@ -41,4 +43,59 @@ fn a_worse_class_a_lost_cell_or_a_changed_output_fails() {
         .exits(1)
         .says(&["it ran before, and is now"]);
     gate(&["touch={tokens}", "say=y"], "").1.exits(1).says(&["the output changed"]);
+}
+
+/// Compares two sweeps whose three samples hold these MiB.
+fn of_samples(old: &str, new: &str) -> Ran {
+    let desk = Desk::new();
+    for (out, amounts) in [("old", old), ("new", new)] {
+        desk.write("plan.toml", arm("command", "a", &[&format!("each={{rep}}:{amounts}")]));
+        desk.run(&format!("sweep plan.toml --tokens 1 --out {out}")).exits(0);
+    }
+    desk.run("compare old new --fail-above 5%")
+}
+
+#[test]
+fn one_odd_sample_neither_hides_a_rise_nor_raises_an_alarm() {
+    of_samples("50", "100,100,200")
+        .exits(1)
+        .says(&["memory rose by", "new sweep, one sample is odd"]);
+    of_samples("50,200,50", "60")
+        .exits(1)
+        .says(&["memory rose by", "old sweep, one sample is odd"]);
+    of_samples("50", "50,50,200").exits(0).says(&["one sample is odd"]);
+    of_samples("10,50,50", "50").exits(0).says(&["one sample is odd"]);
+}
+
+#[test]
+fn scatter_leaves_the_question_open_and_says_what_would_settle_it() {
+    of_samples("90,100,110", "92,102,112").exits(1).says(&[
+        "more samples",
+        "--reps",
+        "5%: not settled.",
+    ]);
+}
+
+#[test]
+fn a_cell_that_was_not_compared_and_an_old_sweep_that_failed_are_named() {
+    let desk = Desk::new();
+    for (out, step, code) in [("old", "exit=3", 1), ("new", "free", 0)] {
+        desk.write("plan.toml", arm("command", "a", &[]) + &arm("command", "b", &[step]));
+        desk.run(&format!("sweep plan.toml --tokens 1 --reps 1 --out {out}")).exits(code);
+    }
+    let named =
+        ["Not compared: in the old sweep, b at 1 token failed", "old sweep's own verdict is fail"];
+    desk.run("compare old new --fail-above 5%").exits(0).says(&named);
+}
+
+#[test]
+fn nothing_is_written_inside_an_archive() {
+    let desk = Desk::with_plan(&arm("command", "a", &[]));
+    desk.sweep("plan.toml --tokens 1 --reps 1", 0);
+    for command in
+        ["compare out out", "sweep plan.toml", "explain --dry", "merge out", "synth mamba2-130m"]
+    {
+        desk.run(&format!("{command} --out out/logs/../more")).exits(2).says(&["is an archive"]);
+    }
+    desk.run("audit out").exits(0);
 }

@@ -85,3 +85,12 @@ fn the_largest_buffer_at_the_peak_is_named() {
         "logits f32[2000, 248320]"
     );
 }
+
+#[test]
+fn an_option_that_does_nothing_is_flagged() {
+    let answer = Desk::with_model("llama3-bf16")
+        .run("estimate --model model --arms chunked:chunk=16,streamed --json")
+        .json();
+    assert_eq!(list(&answer["warnings"]).len(), 1);
+    assert_has(&answer["warnings"], &["chunked:chunk=16, `chunk` does nothing"]);
+}

@@ -177,3 +177,17 @@ fn no_proxy_is_obeyed() {
     estimate("other.example").exits(2).says(&["unreachable"]);
     estimate("other.example,127.1").exits(0);
 }
+
+#[test]
+fn many_processes_share_one_cache() {
+    let hub = Hub::start();
+    std::thread::scope(|scope| {
+        for _ in 0..8 {
+            scope.spawn(|| {
+                (0..4).for_each(|_| {
+                    drop(hub.run("estimate --model org/tiny --tokens 1", &[]).exits(0))
+                })
+            });
+        }
+    });
+}

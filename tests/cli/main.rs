@@ -17,12 +17,15 @@ mod families;
 #[cfg(target_os = "linux")]
 mod gpu;
 mod hub;
+
 mod layers;
 mod ledger;
 mod numerics;
 mod old_archives;
 mod outside_arms;
 mod parameters;
+#[cfg(target_os = "linux")]
+mod phases;
 mod recovery;
 mod reports;
 mod revisions;

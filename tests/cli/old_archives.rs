@@ -52,3 +52,17 @@ fn its_plan_still_runs_and_compares_with_it() {
     );
     desk.run("compare old out").exits(0).says(&["4,096 | streamed"]);
 }
+
+#[test]
+fn a_verdict_of_0_2_0_that_a_rule_has_corrected_is_no_mismatch() {
+    let desk = Desk::new();
+    desk.copy(&in_repository("tests/archives/0.2.0/archive"), "out");
+    let changes =
+        ["its verdict (", "of behind-exit is quadratic, where it was flat", "keeps is not_settled"];
+    desk.run("audit out").exits(0).says(&changes);
+    desk.run("report out")
+        .exits(1)
+        .says(&changes)
+        .says(&["(concurrency=4) at 15 tokens is rejected"]);
+    desk.run("audit out").exits(0);
+}

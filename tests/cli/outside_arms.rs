@@ -9,7 +9,7 @@ use crate::support::*;
 /// Its dry runs hold 1 MiB of weights and one buffer of 1 MiB a token, and it notes what they were asked.
 const INTERPRETER: &str = r#"#!/bin/sh
 case "$*" in
-*find_engine*) cat found ;;
+*find_engine*) sed "s/COPY/${COPY:-one}/" found ;;
 *--dry*)
   while read -r asked; do
     echo "$asked $WORD" >> asked
@@ -20,11 +20,18 @@ case "$*" in
 esac
 "#;
 
-pub fn desk_with(device: &str, found: Value) -> Desk {
+pub fn desk_with(device: &str, engine: Value) -> Desk {
     let desk = Desk::new();
     desk.write("python", INTERPRETER);
     std::fs::set_permissions(desk.path("python"), std::fs::Permissions::from_mode(0o755)).unwrap();
-    desk.write("found", found.to_string());
+    for copy in ["one", "other"] {
+        std::fs::create_dir(desk.path(copy)).unwrap();
+        desk.write(&format!("{copy}/code.py"), copy);
+    }
+    desk.write(
+        "found",
+        json!({"name": "library", "folder": desk.path("COPY"), "engine": engine}).to_string(),
+    );
     let kind = json!({"name": "x", "purpose": "activations", "dtype": "u8", "shape": ["TOKENS", 1 << 20], "bytes": "BYTES"});
     let answer = json!({
         "facts": {"engine": {"name": "engine", "device": device}, "weights_bytes": 1 << 20, "runtime_bytes": 300 << 20},
@@ -96,4 +103,17 @@ fn a_dry_run_that_fails_is_reported() {
     let desk = Desk::with_model("mamba2-f32");
     desk.write("model/model.safetensors", "cut");
     desk.run("estimate --model model").exits(0).says(&["sized from the config alone", "cut off"]);
+}
+
+#[test]
+fn two_copies_of_a_library_are_named_with_their_hashes() {
+    let desk = desk_with("CPU", Value::Null);
+    let arm = |copy| {
+        format!("[[arm]]\nname = '{copy}'\nbuiltin = 'mlx-lm'\nenv = {{ COPY = '{copy}' }}\n")
+    };
+    desk.write("plan.toml", ["one", "other"].map(arm).concat());
+    let summary = desk.sweep("plan.toml --python ./python --tokens 5 --reps 1", 0);
+    let manifest = desk.json("out/manifest.json");
+    let hashes = [0, 1].map(|arm| manifest["arms"][arm]["library"]["sha256"].as_str().unwrap());
+    assert_has(&summary["warnings"], &["different copies of library", hashes[0], hashes[1]]);
 }

@@ -68,3 +68,55 @@ fn a_build_that_fails_shows_its_log_and_a_wrong_revision_is_named() {
     desk.git("branch -m trunk");
     desk.run("sweep plan.toml").exits(2).says(&["no revision `main`"]);
 }
+
+#[test]
+fn the_working_tree_is_a_revision_and_head_says_what_it_leaves_out() {
+    let desk = repository(&format!("[[arm]]\nname = 'a'\n{ARM}"));
+    commit(&desk, LINEAR);
+    desk.write("build.sh", "cat steps new > built");
+    desk.write("new", " touch=40");
+    let before = state(&desk);
+    let head = desk.run("sweep plan.toml --rev HEAD --out head --json").json();
+    assert_has(&head["warnings"], &["uncommitted changes of", "build.sh", "left out"]);
+    let summary = desk.sweep("plan.toml --rev .", 0);
+    assert_within(peak_mib(&summary["cells"][0]) - peak_mib(&head["cells"][0]), 39.0..41.0);
+    let hash = desk.json("out/manifest.json")["arms"][0]["revision"]["diff_sha256"].clone();
+    desk.run("compare head out").says(&[hash.as_str().unwrap()]);
+    assert_eq!(state(&desk), before);
+
+    desk.write("new", " touch=41");
+    desk.run("sweep plan.toml --rev . --out out --resume")
+        .exits(2)
+        .says(&["commit or its build has changed"]);
+}
+
+#[test]
+fn a_partial_clone_is_made_whole_or_refused_and_nothing_broken_is_kept() {
+    let origin = repository(&format!("[[arm]]\nname = 'a'\n{ARM}"));
+    origin.git("config uploadpack.allowFilter true");
+    origin.git("add plan.toml fixture");
+    let [first, _] = [QUADRATIC, LINEAR].map(|steps| commit(&origin, steps));
+    let (desk, url) = (Desk::new(), format!("'file://{}'", origin.path("").display()));
+    desk.git(&format!("clone --filter=blob:none {url} clone"));
+    desk.git("-C clone remote set-url origin /nowhere");
+    let sweep = format!("clone/plan.toml --rev {first}");
+    desk.run(&format!("sweep {sweep}")).exits(2).says(&["partial clone"]);
+    desk.git(&format!("-C clone remote set-url origin {url}"));
+    assert!(peak_mib(&desk.sweep(&sweep, 0)["cells"][1]) > 72.0);
+}
+
+#[test]
+fn a_build_does_not_outlive_a_killed_sweep() {
+    let desk = repository(&format!("[[arm]]\nname = 'a'\nrev = 'main'\n{ARM}"));
+    desk.write(
+        "build.sh",
+        format!("'{}' 'pid={}' sleep=90000", fixture().display(), desk.path("pids").display()),
+    );
+    desk.git("add build.sh");
+    commit(&desk, LINEAR);
+    let mut running = desk.spawn("sweep plan.toml");
+    wait_until("the build runs", || !desk.pids().is_empty());
+    running.kill().unwrap();
+    running.wait().unwrap();
+    desk.assert_nothing_lives();
+}

@@ -68,6 +68,47 @@ fn a_long_series_is_thinned_and_still_shows_an_early_cache() {
     let (desk, summary) =
         sweep(&(server("a", &["behave=light", "behave=caches"]) + "requests = 5000"), 0);
     assert_eq!(summary["cells"][0]["retention"]["class"], "plateau");
+    assert_eq!(summary["cells"][0]["retention"]["requests"], 5000);
     let serving = &desk.samples()[0]["run"]["serving"];
     assert!(serving["answered"] == 5000 && list(&serving["memory_after"]).len() <= 512);
+}
+
+#[test]
+fn memory_that_is_kept_in_steps_is_not_settled_and_does_not_pass_the_gate() {
+    let stepped = |name| server(name, &[&format!("behave={name}")]) + "requests = 60\n";
+    let (_, summary) = sweep(&["leaks-in-steps", "doubles"].map(stepped).concat(), 0);
+    for cell in list(&summary["cells"]) {
+        assert!(
+            ["not_settled", "growing"].contains(&cell["retention"]["class"].as_str().unwrap()),
+            "{cell}"
+        );
+    }
+    let (old, new) = (sweep(&many("a", "plain"), 0).0, sweep(&many("a", "leaks-in-steps"), 0).0);
+    new.copy(&old.path("out"), "old");
+    new.run("compare old out --fail-above 90000%")
+        .exits(1)
+        .says(&["in steps that may go on", "not settled."]);
+}
+
+#[test]
+fn a_leak_in_one_repetition_is_the_cells() {
+    let summary = Desk::with_plan(&many("a", "leaks-in-{rep}")).sweep("plan.toml --tokens 64", 0);
+    assert_eq!(summary["cells"][0]["retention"]["class"], "growing");
+}
+
+#[test]
+fn every_reply_must_show_its_work() {
+    let (_, summary) =
+        sweep(&(server("a", &["behave=idles"]) + "requests = 12\nconcurrency = 4"), 1);
+    assert_has(&summary["unsettled"], &["8 of 12 replies decoded as few as 1 token"]);
+}
+
+#[test]
+fn the_first_request_fails_as_any_other_does() {
+    for concurrency in [1, 4] {
+        let (_, summary) =
+            sweep(&format!("{}concurrency = {concurrency}", many("a", "fails-the-first")), 1);
+        assert_eq!(statuses(&summary), ["failed"]);
+        assert_has(&summary["failures"], &["1 of 40 requests failed, the first being request 1"]);
+    }
 }

@@ -66,3 +66,14 @@ fn more_shards_than_lengths_leave_some_empty() {
     desk.run("merge s1 s2 s3 s4 s5 s6 s7 --out out").exits(0);
     desk.run("audit out").exits(0);
 }
+
+#[test]
+fn a_merge_that_was_cut_off_can_be_repeated_and_a_whole_one_is_kept() {
+    let desk = in_shards(2);
+    desk.run("merge s1 s2 --out out").exits(0);
+    desk.run("merge s1 s2 --out out").exits(2).says(&["already holds an archive"]);
+    std::fs::remove_file(desk.path("out/SHA256SUMS")).unwrap();
+    desk.write("out/samples.jsonl", &desk.read("out/samples.jsonl")[..9000]);
+    desk.run("merge s1 s2 --out out").exits(0);
+    desk.run("audit out").exits(0);
+}

@@ -113,11 +113,7 @@ impl Desk {
     pub fn rewrite_checksums(&self) {
         let is_covered = |name: &String| name != "SHA256SUMS" && !name.starts_with(".git");
         let lines = self.files("out").into_iter().filter(is_covered).map(|name| {
-            let digest = Sha256::digest(fs::read(self.path("out").join(&name)).unwrap());
-            format!(
-                "{}  {name}\n",
-                digest.iter().map(|byte| format!("{byte:02x}")).collect::<String>()
-            )
+            format!("{}  {name}\n", sha256(&fs::read(self.path("out").join(&name)).unwrap()))
         });
         self.write("out/SHA256SUMS", lines.collect::<String>());
     }
@@ -209,6 +205,10 @@ pub fn assert_has(text: &(impl ToString + ?Sized), phrases: &[&str]) {
     for phrase in phrases {
         assert!(text.contains(phrase), "no `{phrase}` in:\n{text}");
     }
+}
+
+pub fn sha256(bytes: &[u8]) -> String {
+    Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 pub fn list(value: &Value) -> &[Value] {

@@ -167,3 +167,26 @@ def test_a_plan_that_names_an_adapter_still_runs(tmp_path, adapter, flags, marke
     (tmp_path / "plan.toml").write_text(plan)
     flags = ["--model", CHECKPOINTS / "nemotron-moe-bf16", "--tokens", 50, "--reps", 1]
     assert run("sweep", "plan.toml", *flags, cwd=tmp_path)["cells"][0]["markers"] == "attributed"
+
+
+def test_a_chunk_that_no_scan_takes_is_flagged(tmp_path):
+    flags = ["--model", CHECKPOINTS / "llama3-bf16", "--arms", "mlx-lm:chunk=16", "--tokens", 40]
+    measured = run("sweep", *flags, "--reps", 1, "--no-admission", cwd=tmp_path)
+    for answer in (run("estimate", *flags), measured):
+        assert "`chunk` does nothing" in answer["warnings"][0]
+
+
+def test_buffers_are_paired_across_a_patch_that_moves_their_lines(tmp_path):
+    script = (
+        "import sys, torch\n{}x = torch.ones(int(sys.argv[1]), 2048)\n"
+        "rows = x[: {}]\nscores = rows @ x.T\n"
+    )
+    (tmp_path / "old.py").write_text(script.format("", None))
+    (tmp_path / "new.py").write_text(script.format("# A new line.\n", 512))
+    arm = "[[arm]]\nname = '{0}'\ncommand = ['{1}', '{0}.py', '{{tokens}}']\n"
+    (tmp_path / "plan.toml").write_text(
+        "".join(arm.format(it, sys.executable) for it in ("old", "new"))
+    )
+    summary = run("sweep", "plan.toml", "--explain", "--tokens", "2k", "--reps", 1, cwd=tmp_path)
+    gone = summary["explanation"]["differences"][0]["gone"]
+    assert [(it["bytes"], it["bytes_now"]) for it in gone] == [(16 * MIB, 4 * MIB)]

@@ -11,12 +11,13 @@ import mlx.core as mx
 from .. import ledger, protocol
 from .tracer import MLX_FOLDER, Recorder
 
+NO_SCAN = "`chunk` does nothing, since the model ran no Mamba-2 scan in blocks"
 DTYPES = {"f32": mx.float32, "f16": mx.float16, "bf16": mx.bfloat16}
 
 
-def follow_scans(chunk: int | None, mark: Callable[[str], None]) -> None:
+def follow_scans(chunk: int | None, mark: Callable[[str], None]) -> Callable[[], list[str]]:
     """Marks the blocks that each Mamba-2 scan builds, and sets their size, for which mlx-lm has no
-    setting."""
+    setting. Returns what gives the remarks on that, once the model has run."""
     from mlx_lm.models import ssm
 
     scan, segsum, blocks = ssm.ssm_attn, ssm.segsum, list[int]()
@@ -36,6 +37,7 @@ def follow_scans(chunk: int | None, mark: Callable[[str], None]) -> None:
         return result
 
     ssm.segsum, ssm.ssm_attn = counted_segsum, marked_scan
+    return lambda: [NO_SCAN] if chunk and not blocks else []
 
 
 def allocator() -> dict[str, int]:
@@ -76,15 +78,16 @@ def measure(args: argparse.Namespace) -> None:
     from mlx_lm.models.cache import make_prompt_cache
 
     model, markers = load(args), protocol.Markers()
-    follow_scans(args.chunk, markers.add)
+    remarks = follow_scans(args.chunk, markers.add)
     last_logits: list[mx.array] = []
     weights = [array for _, array in tree_flatten(model.parameters())]
     floats = max((it for it in weights if it.dtype in DTYPES.values()), key=lambda it: it.size)
     options = {"prefill_step_size": args.step} if args.step else {}
-    cache = make_prompt_cache(model)
+    cache, fed = make_prompt_cache(model), list[int]()
 
     def call(ids: mx.array, cache: Any) -> mx.array:
         logits = model(ids, cache=cache)
+        fed.append(logits.shape[1])
         # mlx-lm evaluates only the cache, until the last token.
         if args.logits == "all":
             mx.eval(logits, [layer.state for layer in cache])
@@ -95,7 +98,7 @@ def measure(args: argparse.Namespace) -> None:
         last_logits[:] = [logits]
         return logits
 
-    def feed(ids: list[int]) -> list[float]:
+    def feed(ids: list[int]) -> mx.array:
         steps = generate_step(
             mx.array(ids),
             call,
@@ -106,9 +109,11 @@ def measure(args: argparse.Namespace) -> None:
         )
         list(steps)
         markers.add(f"mlx-lm {mlx_lm.__version__} prefilled")
-        if args.logits == "last":
+        if "the head ran on every position" not in markers.seen and fed[-1] == 1:
             markers.add("the head ran on the last position")
-        return last_logits[0][0].tolist()
+        for remark in remarks():
+            markers.remark(remark)
+        return last_logits[0][0]
 
     device = "Metal" if mx.default_device() == mx.gpu else "CPU"
     with wired_limit(model):
@@ -128,12 +133,12 @@ def prepare_dry_runs(args: argparse.Namespace) -> Any:
     from . import dry, weights
 
     recorder.stand_in_for_kernels()
-    follow_scans(args.chunk, lambda _: None)
+    remarks = follow_scans(args.chunk, lambda _: None)
     if any(args.model.glob("model*.safetensors")) and not args.bits:
         model = load(args, lazy=True)
     else:
         model = weights.build(args.model, args.bits, DTYPES.get(args.dtype))
-    return dry.DryRuns(recorder, model, args).trace
+    return dry.DryRuns(recorder, model, args, remarks).trace
 
 
 def main(words: list[str] | None = None) -> None:

@@ -12,7 +12,7 @@ from mlx_lm import utils
 from mlx_lm.generate import generate_step
 from mlx_lm.models.cache import KVCache, make_prompt_cache
 
-from ..ledger import Answer, Workload, own_memory
+from ..ledger import LINE_HASHES, Answer, Workload, own_memory
 from .tracer import Recorder
 
 DEFAULT_STEP = inspect.signature(generate_step).parameters["prefill_step_size"].default
@@ -67,8 +67,14 @@ def blank(array: mx.array) -> mx.array:
 
 
 class DryRuns:
-    def __init__(self, recorder: Recorder, model: Any, args: argparse.Namespace) -> None:
-        self.recorder, self.model, self.args = recorder, model, args
+    def __init__(
+        self,
+        recorder: Recorder,
+        model: Any,
+        args: argparse.Namespace,
+        remarks: Callable[[], list[str]],
+    ) -> None:
+        self.recorder, self.model, self.args, self.remarks = recorder, model, args, remarks
         self.weights = dict(tree_flatten(model.parameters()))
         self.parameters = utils.get_total_parameters(model)
         self.runtime_bytes = own_memory()
@@ -95,6 +101,8 @@ class DryRuns:
             "weights_bytes": sum(weight.nbytes for weight in self.weights.values()),
             "largest_buffer_bytes": max(weight.nbytes for weight in self.weights.values()),
             "parameters": self.parameters,
+            "line_hashes": LINE_HASHES,
+            "remarks": self.remarks(),
             "vocabulary": run.vocabulary,
             "runtime_bytes": self.runtime_bytes,
         }

@@ -78,7 +78,16 @@ def load(args: argparse.Namespace, scratch: Path) -> Any:
     return model.to(args.device).eval()
 
 
-def mark_what_runs(model: Any) -> None:
+def has_attention(model: Any) -> bool:
+    return any("Attention" in type(module).__name__ for module in model.modules())
+
+
+def remarks_on(model: Any, args: argparse.Namespace) -> list[str]:
+    is_idle = args.attention and not has_attention(model)
+    return ["`attention` does nothing, since the model has none"] if is_idle else []
+
+
+def mark_what_runs(model: Any, args: argparse.Namespace) -> None:
     markers, functional = protocol.Markers(), torch.nn.functional
 
     def marking(function: Callable[..., Any], text: str) -> Callable[..., Any]:
@@ -101,8 +110,10 @@ def mark_what_runs(model: Any) -> None:
             return segment_sum(steps)
 
         source["segment_sum"] = marked_scan
-    if not any("Attention" in type(module).__name__ for module in model.modules()):
+    if not has_attention(model):
         markers.add("the model has no attention")
+    for remark in remarks_on(model, args):
+        markers.remark(remark)
 
     def after_a_call(_model: Any, _args: Any, kwargs: dict[str, Any], output: Any) -> None:
         fed, positions = kwargs["input_ids"].shape[1], output.logits.shape[1]
@@ -118,7 +129,7 @@ def mark_what_runs(model: Any) -> None:
 def measure(args: argparse.Namespace, scratch: Path) -> None:
     phases = protocol.Phases()
     model = load(args, scratch)
-    mark_what_runs(model)
+    mark_what_runs(model, args)
     session = Session(model, args)
 
     def device_peak() -> dict[str, int]:
@@ -129,7 +140,7 @@ def measure(args: argparse.Namespace, scratch: Path) -> None:
     protocol.run_sample(
         args,
         phases,
-        lambda ids: session.feed(ids).tolist(),
+        lambda ids: session.feed(ids).cpu(),
         device_peak,
         dtype=dtype_name(model.dtype),
         weights_bytes=sum(weights_of(model).values()),
@@ -165,6 +176,7 @@ def traced(
         parameters=sum(weight.numel() for weight in model.parameters()),
         vocabulary=model.config.get_text_config().vocab_size,
         runtime_bytes=runtime_bytes,
+        remarks=remarks_on(model, args),
     )
 
 

@@ -5,7 +5,7 @@ mod shapes;
 use serde::Serialize;
 
 use super::cells::Cell;
-use super::figures::{ABOVE, ALLOCATOR_PEAK, DEVICE_PEAK, PROCESS_PEAK};
+use super::figures::{ABOVE, ALLOCATOR_PEAK, DEVICE_PEAK, WORK_PEAK};
 use crate::archive::key::CellKey;
 use crate::archive::plan::Class;
 use crate::archive::trace::{Source, Trace, TracedCell};
@@ -231,7 +231,7 @@ fn measured_above_the_weights(cell: &Cell, trace: &Trace) -> Option<u64> {
     }
     less(&ALLOCATOR_PEAK, trace.weights_bytes)
         .or(less(&ABOVE, 0))
-        .or(less(&PROCESS_PEAK, trace.weights_bytes.saturating_add(trace.runtime_bytes)))
+        .or(less(&WORK_PEAK, trace.weights_bytes.saturating_add(trace.runtime_bytes)))
 }
 
 fn takeover(shorter: &ExplainedCell, longer: &ExplainedCell) -> Option<Takeover> {
@@ -277,9 +277,11 @@ fn difference(baselines: &[&ExplainedCell], cells: &[&ExplainedCell]) -> Option<
     }
     let telling = baseline.buffers.iter().filter(|buffer| buffer.share >= TELLING_SHARE);
     let gone = telling.filter_map(|buffer| {
-        // In another number type it is still the same buffer.
-        let same = cell.trace.sources.iter().filter(|it| it.origin.words() == buffer.words());
-        let bytes_now = same.map(|it| it.most_bytes).max().unwrap_or(0);
+        let bytes_now = successors(buffer, baseline.trace, cell.trace)
+            .iter()
+            .map(|it| it.most_bytes)
+            .max()
+            .unwrap_or(0);
         let words = format!("{} {}", buffer.words(), buffer.typed_shape());
         (bytes_now <= buffer.bytes / 2).then_some(Gone {
             buffer: words,
@@ -293,4 +295,24 @@ fn difference(baselines: &[&ExplainedCell], cells: &[&ExplainedCell]) -> Option<
         tokens: cell.key.tokens,
         gone: gone.collect(),
     })
+}
+
+/// The sources in `new` that stand where a buffer of `old` was made, in whatever number type. A patch
+/// moves lines, so they are known by their text. One whose text has changed is known by its shape.
+fn successors<'a>(buffer: &HeldBuffer, old: &Trace, new: &'a Trace) -> Vec<&'a Source> {
+    let text = |trace: &Trace, source: &Source| {
+        trace.line_hashes.get(source.origin.site.as_ref()?).copied()
+    };
+    let in_its_module = || new.sources.iter().filter(|it| it.origin.name == buffer.name);
+    let is_its_line = |it: &&Source| match text(old, buffer.source).zip(text(new, it)) {
+        Some((before, now)) => before == now,
+        None => it.origin.words() == buffer.words(),
+    };
+    let is_rewritten = |it: &&Source| {
+        let is_new_text = text(new, it)
+            .is_some_and(|now| old.sources.iter().all(|before| text(old, before) != Some(now)));
+        is_new_text && it.shapes.iter().any(|shape| shape == buffer.shape)
+    };
+    let same: Vec<_> = in_its_module().filter(is_its_line).collect();
+    if same.is_empty() { in_its_module().filter(is_rewritten).collect() } else { same }
 }

@@ -34,6 +34,10 @@ pub fn folder() -> Result<PathBuf> {
 /// `own` variables.
 pub fn path_with_hooks(own: &Variables) -> Result<(String, String)> {
     let rest = own.get("PYTHONPATH").cloned().or(std::env::var("PYTHONPATH").ok());
-    let folders = [folder()?.join("site").display().to_string()].into_iter().chain(rest);
+    let hooks = folder()?.join("site").display().to_string();
+    let folders = Some(hooks.clone())
+        .filter(|_| rest.as_ref().is_none_or(|it| !it.starts_with(&hooks)))
+        .into_iter()
+        .chain(rest);
     Ok(("PYTHONPATH".into(), folders.collect::<Vec<_>>().join(":")))
 }

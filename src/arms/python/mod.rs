@@ -36,7 +36,7 @@ const COMMON_OPTIONS: [Setting; 3] = [
 /// All that tells one library's arm from another's.
 pub struct Library {
     pub script: &'static str,
-    /// The modules that it imports, and the packages that hold them.
+    /// The modules that it imports, its own last, and the packages that hold them.
     pub modules: &'static [&'static str],
     pub packages: &'static [&'static str],
     /// One that is left out is the library's own default.
@@ -111,8 +111,8 @@ impl Arm for PythonArm {
     }
 
     fn find_engine(&mut self, place: &Place, _: bool) -> Result<ArmFacts> {
-        let engine = interpreter::examine(&self.interpreter, self.library, place)?;
-        Ok(ArmFacts { engine, remarks: self.remarks.clone(), ..ArmFacts::default() })
+        let facts = interpreter::examine(&self.interpreter, self.library, place)?;
+        Ok(ArmFacts { remarks: self.remarks.clone(), ..facts })
     }
 
     fn fill_plan(&self, plan: &mut ArmPlan, _: &Subject) -> Result<()> {

@@ -152,8 +152,7 @@ impl Repository {
         };
         self.store(&path, &metadata, CONFIG)?;
         if metadata.commit != self.revision {
-            create_parent(&reference)?;
-            files::replace(&reference, &metadata.commit)?;
+            put(&reference, |new| fs::write(new, &metadata.commit))?;
         }
         Ok(metadata.commit)
     }
@@ -171,8 +170,7 @@ impl Repository {
             Ok(metadata) => metadata,
             Err(Lacking::Perhaps) => return Ok(false),
             Err(Lacking::Certainly) => {
-                create_parent(&absent)?;
-                return files::replace(&absent, "").map(|()| false);
+                return put(&absent, |new| fs::write(new, "")).map(|()| false);
             }
         };
         self.store(&path, &Metadata { commit: commit.into(), ..metadata }, name).map(|()| true)
@@ -184,7 +182,7 @@ impl Repository {
             self.folder.join("blobs").join(&metadata.etag),
             self.snapshot(&metadata.commit).join(name),
         );
-        [&blob, &link].into_iter().try_for_each(|path| create_parent(path))?;
+        create_parent(&blob)?;
         if !blob.exists() {
             let partial = blob.with_extension("incomplete");
             let file = File::options()
@@ -203,10 +201,18 @@ impl Repository {
                 fs::rename(&partial, &blob)?;
             }
         }
-        let _ = fs::remove_file(&link);
-        std::os::unix::fs::symlink(Path::new("../../blobs").join(&metadata.etag), &link)
-            .with_context(|| format!("cannot write {}", link.display()))
+        put(&link, |new| {
+            std::os::unix::fs::symlink(Path::new("../../blobs").join(&metadata.etag), new)
+        })
     }
+}
+
+/// Has `make` write under a new name, and renames that. Other processes use the cache at the same time.
+fn put(path: &Path, make: impl Fn(&Path) -> std::io::Result<()>) -> Result<()> {
+    create_parent(path)?;
+    let made = tempfile::Builder::new().make_in(path.parent().unwrap_or(path), make);
+    made.and_then(|new| Ok(new.persist(path)?))
+        .with_context(|| format!("cannot write {}", path.display()))
 }
 
 fn create_parent(path: &Path) -> Result<()> {

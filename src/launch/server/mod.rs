@@ -87,10 +87,11 @@ impl Session {
                 serving.first_freed_bytes = Some(peak_bytes.saturating_sub(bytes));
             }
             let mut run = lock(&shared.run);
-            let first = run.reply.get_or_insert_with(|| replies[0].0.clone());
-            let is_lost = !matches!(first, Reply::Completed(_))
-                || replies.iter().all(|(it, _)| matches!(it, Reply::Broken { .. }));
+            run.reply.get_or_insert_with(|| replies[0].0.clone());
+            let is_gone = replies.iter().all(|(it, _)| matches!(it, Reply::Broken { .. }));
             record_wave(serving, replies);
+            // One refusal may be that request's own. Two, and nothing else, are the server's answer.
+            let is_lost = is_gone || (serving.answered > 1 && serving.completed() == 0);
             if self.requests > 1 && waves % stride == 0 {
                 serving.memory_after.push((serving.answered, bytes));
             }
@@ -176,13 +177,20 @@ fn record_wave(serving: &mut Serving, replies: Vec<Timed>) {
     }
     for (reply, _) in replies {
         serving.answered += 1;
-        let Reply::Completed(Completion { prompt_tokens, cached_tokens, .. }) = reply else {
+        let Reply::Completed(Completion { prompt_tokens, cached_tokens, decoded_tokens, .. }) =
+            reply
+        else {
             serving.failures.push(RequestFailure { request: serving.answered, reply });
             continue;
         };
         serving.fewest_prompt_tokens =
             [serving.fewest_prompt_tokens, prompt_tokens].into_iter().flatten().min();
         serving.most_cached_tokens = serving.most_cached_tokens.max(cached_tokens);
+        match serving.decoded_tokens.iter_mut().find(|(tokens, _)| Some(*tokens) == decoded_tokens)
+        {
+            Some((_, replies)) => *replies += 1,
+            None => serving.decoded_tokens.extend(decoded_tokens.map(|tokens| (tokens, 1))),
+        }
     }
 }
 

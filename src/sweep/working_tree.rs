@@ -1,0 +1,94 @@
+//! What the user has not committed.
+
+use std::fs;
+use std::os::unix::fs::{MetadataExt, symlink};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+use super::provenance::is_script;
+use crate::archive::writer::is_archive;
+use crate::files;
+use crate::git::Repository;
+use crate::units::{counted, listed};
+
+const MOST_NAMED: usize = 3;
+/// Where sweeps and comparisons go by default.
+const OWN_OUTPUT: &str = "sweeps";
+
+pub struct Changes {
+    root: PathBuf,
+    changed: Vec<String>,
+    /// Without archives and other repositories.
+    added: Vec<String>,
+}
+
+impl Changes {
+    pub fn of(repository: &Repository) -> Result<Self> {
+        let ([changed, mut added], root) = (repository.uncommitted()?, repository.root.clone());
+        let is_output =
+            |folder: &Path| folder.ends_with(OWN_OUTPUT) || is_archive(&root.join(folder));
+        added.retain(|path| {
+            !path.ends_with('/') && !Path::new(path).ancestors().skip(1).any(is_output)
+        });
+        Ok(Self { root, changed, added })
+    }
+
+    /// Those that could be code: any change, and any new script.
+    pub fn of_code(mut self) -> Self {
+        self.added.retain(|path| is_script(&self.root.join(path)));
+        self
+    }
+
+    fn paths(&self) -> impl Iterator<Item = &String> {
+        self.changed.iter().chain(&self.added)
+    }
+
+    /// `2 files (a and b)`, or `None` if there are none.
+    pub fn words(&self) -> Option<String> {
+        let all = Some(self.paths().count()).filter(|&count| count > 0)?;
+        let named =
+            self.paths().take(MOST_NAMED).cloned().chain((all > MOST_NAMED).then(|| "more".into()));
+        Some(format!("{} ({})", counted(all, "file"), listed(named)))
+    }
+
+    /// Of each path with its kind and contents.
+    pub fn sha256(&self) -> Result<String> {
+        let describe = |name: &String| {
+            let path = self.root.join(name);
+            anyhow::Ok(match fs::symlink_metadata(&path) {
+                Ok(it) if it.is_symlink() => {
+                    format!("{name} links to {}", fs::read_link(&path)?.display())
+                }
+                Ok(it) if it.is_file() => {
+                    format!("{name} {} {}", it.mode() & 0o100, files::sha256_of_file(&path)?)
+                }
+                _ => format!("{name} is no file"),
+            })
+        };
+        Ok(files::sha256(self.paths().map(describe).collect::<Result<Vec<_>>>()?.join("\0")))
+    }
+
+    /// Makes a checkout of `HEAD` the same as the working tree.
+    pub fn apply_to(&self, checkout: &Path) -> Result<()> {
+        for name in self.paths() {
+            let (from, to) = (self.root.join(name), checkout.join(name));
+            ensure!(
+                !from.join(".git").exists(),
+                "the submodule {name} has changed: commit that, and the change of it here"
+            );
+            let _ = fs::remove_file(&to).or_else(|_| fs::remove_dir_all(&to));
+            let copy = || {
+                let Ok(metadata) = fs::symlink_metadata(&from) else { return Ok(()) };
+                fs::create_dir_all(to.parent().unwrap_or(checkout))?;
+                match metadata.file_type() {
+                    kind if kind.is_symlink() => symlink(fs::read_link(&from)?, &to),
+                    kind if kind.is_file() => fs::copy(&from, &to).map(drop),
+                    _ => Ok(()),
+                }
+            };
+            copy().with_context(|| format!("cannot copy {name} from the working tree"))?;
+        }
+        Ok(())
+    }
+}
