@@ -1,5 +1,6 @@
-"""Exits 1 unless the given modules can be imported. Says where the last is, and its limits."""
+"""Exits 1 unless the given packages can be imported. Gives their versions, and the last's place."""
 
+import contextlib
 import importlib.metadata
 import importlib.util
 import json
@@ -14,16 +15,25 @@ def metal_limits() -> dict[str, object] | None:
     device = mx.device_info() if hasattr(mx, "device_info") else mx.metal.device_info()
     return {
         "name": "mlx-lm",
-        "version": importlib.metadata.version("mlx-lm"),
+        "version": versions.get("mlx-lm", ""),
         "device": "Metal",
         "working_set_bytes": device["max_recommended_working_set_size"],
         "max_buffer_bytes": device["max_buffer_length"],
     }
 
 
-specs = [importlib.util.find_spec(name) for name in sys.argv[1:]]
+specs = [importlib.util.find_spec(name.replace("-", "_")) for name in sys.argv[1:]]
 if not all(specs) or specs[-1] is None:
     sys.exit(1)
-engine = metal_limits() if "mlx" in sys.argv else None
-folder = next(iter(specs[-1].submodule_search_locations or []))
-print(json.dumps({"name": specs[-1].name, "folder": folder, "engine": engine}))
+versions = {}
+for name in sys.argv[1:]:
+    # A checkout on the PYTHONPATH has none.
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        versions[name] = importlib.metadata.version(name)
+found = {
+    "name": specs[-1].name,
+    "folder": next(iter(specs[-1].submodule_search_locations or [])),
+    "versions": versions,
+    "engine": metal_limits() if "mlx" in sys.argv and sys.platform == "darwin" else None,
+}
+print(json.dumps(found))

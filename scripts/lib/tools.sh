@@ -34,11 +34,8 @@ conda_packages() {
 python_packages() {
   need python3 "install Python 3.11 or later"
   python3 -m venv "${*: -1}"
-  if command -v uv >/dev/null; then
-    uv pip install --quiet --python "${*: -1}/bin/python" "${@:1:$#-1}"
-  else
-    "${*: -1}/bin/pip" install --quiet "${@:1:$#-1}"
-  fi
+  "${*: -1}/bin/pip" install --quiet uv==0.13.15
+  "${*: -1}/bin/uv" pip install --quiet --python "${*: -1}/bin/python" "${@:1:$#-1}"
 }
 
 # debian_program PROGRAM PACKAGE...: installs PROGRAM if this is root on Debian, or says it is missing.
@@ -62,8 +59,10 @@ find_ssd_bench() {
 python_engines() {
   local mlx='mlx[cpu]'
   [ "$(uname -s)" != Darwin ] || mlx=mlx
-  once engines-1 python_packages torch transformers==5.27.1 mlx-lm==0.32.2 "$mlx==0.32.3" pytest
-  export engines=$cache/engines-1
+  once engines-2 python_packages torch==2.16.0 transformers==5.27.1 mlx-lm==0.32.2 "$mlx==0.32.3" pytest
+  export engines=$cache/engines-2
+  # With the same uv, the engines that ssd-bench installs for itself share these packages' files.
+  export UV=$engines/bin/uv
   # Each sample imports its engine anew, which takes three times as long from source.
   unset PYTHONDONTWRITEBYTECODE
 }

@@ -153,6 +153,9 @@ pub struct LibraryCopy {
     pub folder: String,
     /// Of its Python files' names and contents.
     pub sha256: String,
+    /// Its own and that of the library on which it computes, by package.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub versions: BTreeMap<String, String>,
 }
 
 impl std::fmt::Display for LibraryCopy {

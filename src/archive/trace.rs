@@ -25,6 +25,9 @@ pub struct Trace {
     pub engine: EngineFacts,
     /// Whether it ran on shapes alone.
     pub dry: bool,
+    /// Whether it ran on a version of its engine that the tracer was not tested on.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub untested: bool,
     pub weights_bytes: u64,
     /// What the process held before it loaded or computed anything.
     pub runtime_bytes: u64,

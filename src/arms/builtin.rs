@@ -188,14 +188,15 @@ impl Arm for BuiltinArm {
         }))
     }
 
-    fn method(&self, trace: &Trace) -> &'static str {
-        match self.is_calibrated(trace) {
+    fn method(&self, trace: &Trace) -> String {
+        let method = match self.is_calibrated(trace) {
             true => "the ledger of a dry run, which is checked against the allocator's own count",
             false => {
                 "the ledger of a dry run, which has not been checked on a Mac. It leaves out MLX's buffer cache, \
                  and its `runtime` is a safety margin that is not calibrated"
             }
-        }
+        };
+        method.into()
     }
 
     fn is_calibrated(&self, trace: &Trace) -> bool {

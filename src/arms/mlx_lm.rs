@@ -2,18 +2,32 @@
 
 use anyhow::Result;
 
-use super::python::{self, Library, as_tokens};
+use super::python::{self, Library, Package, as_tokens};
 use super::remedy::{CHUNKED_SCAN, Remedy};
 use super::spec::Spec;
 use super::{Arm, Shared};
+use crate::units::MIB;
 
 /// mlx-lm's own `prefill_step_size`.
 const DEFAULT_STEP: usize = 2048;
 
 const LIBRARY: Library = Library {
     script: "mlx_lm_arm.py",
-    modules: &["mlx", "mlx_lm"],
-    packages: if cfg!(target_os = "macos") { &["mlx-lm"] } else { &["mlx-lm", "mlx[cpu]"] },
+    packages: [
+        Package {
+            name: "mlx",
+            requirement: if cfg!(target_os = "macos") { "mlx" } else { "mlx[cpu]" },
+            option: "mlx",
+            tested: &["0.32.3"],
+        },
+        Package {
+            name: "mlx-lm",
+            requirement: "mlx-lm",
+            option: "version",
+            tested: &["0.32.2", "0.31.3"],
+        },
+    ],
+    installed_bytes: if cfg!(target_os = "macos") { 400 * MIB } else { 250 * MIB },
     options: &[("step", as_tokens), ("chunk", as_tokens)],
     // MLX tells nobody which arrays are alive, so its graph is always replayed.
     traces_real_runs: false,
@@ -23,15 +37,16 @@ const LIBRARY: Library = Library {
         Ok(supposing.bits.map(|bits| format!("--bits={bits}")).into_iter().chain(device).collect())
     },
     method: |trace| match trace.engine.device.as_str() {
-        "Metal" => {
-            "its own graph, replayed on shapes with Metal's kernels. This was checked against peaks that \
-             others published, and never on a Mac. It is MLX's own count, and leaves out MLX's buffer \
-             cache, which the footprint counts, and a kernel's private scratch"
-        }
-        _ => {
-            "its own graph, replayed on shapes for MLX's CPU device (add --device metal for a Mac). This \
-             is checked against MLX's own peak. It leaves out the buffer cache and a kernel's private scratch"
-        }
+        "Metal" => [
+            "its own graph, replayed on shapes with Metal's kernels",
+            "This was checked against peaks that others published, and never on a Mac",
+            "It is MLX's own count, and leaves out MLX's buffer cache, which the footprint counts, and a kernel's private scratch",
+        ],
+        _ => [
+            "its own graph, replayed on shapes for MLX's CPU device (add --device metal for a Mac)",
+            "This is checked against MLX's own peak",
+            "It leaves out the buffer cache and a kernel's private scratch",
+        ],
     },
     remedy: |spec, symptom| match symptom.is_square && symptom.place.contains("ssm.py") {
         true => Remedy::new(CHUNKED_SCAN, spec.with("chunk", 64)),

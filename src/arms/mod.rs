@@ -42,9 +42,12 @@ const PROVIDED: [(&str, Reader); 6] = [
 pub struct Shared {
     #[command(flatten)]
     pub tuning: Tuning,
-    /// The interpreter of the transformers and mlx-lm arms [default: python3]
+    /// The interpreter of the transformers and mlx-lm arms [default: one that has the engine, else one that is made]
     #[arg(long, value_name = "PATH")]
     pub python: Option<String>,
+    /// Never install an engine that is missing
+    #[arg(long, env = "SSD_BENCH_NO_INSTALL", value_parser = clap::builder::FalseyValueParser::new())]
+    pub no_install: bool,
 }
 
 pub type Variables = BTreeMap<String, String>;
@@ -88,7 +91,7 @@ pub trait Arm {
     }
 
     /// How the trace was made, how that was checked, and what it leaves out.
-    fn method(&self, trace: &Trace) -> &'static str;
+    fn method(&self, trace: &Trace) -> String;
 
     /// Whether its prediction of the process peak is tested never to be below a measured one.
     fn is_calibrated(&self, _trace: &Trace) -> bool {

@@ -42,8 +42,8 @@ impl Arm for Own {
         Ok(Some([python::path_with_hooks(own)?].into()))
     }
 
-    fn method(&self, _: &Trace) -> &'static str {
-        TRACED_RUN
+    fn method(&self, _: &Trace) -> String {
+        TRACED_RUN.into()
     }
 
     fn remedy(&self, symptom: &Symptom) -> Option<Remedy> {

@@ -2,16 +2,24 @@
 
 use anyhow::{Result, bail};
 
-use super::own::TRACED_RUN;
-use super::python::{self, Library, as_tokens, one_of};
+use super::python::{self, Library, Package, as_tokens, one_of};
 use super::remedy::{FUSED_ATTENTION, Remedy};
 use super::spec::Spec;
 use super::{Arm, Shared};
+use crate::units::MIB;
 
 const LIBRARY: Library = Library {
     script: "transformers_arm.py",
-    modules: &["torch", "transformers"],
-    packages: &["torch", "transformers"],
+    packages: [
+        Package { name: "torch", requirement: "torch", option: "torch", tested: &["2.16.0"] },
+        Package {
+            name: "transformers",
+            requirement: "transformers",
+            option: "version",
+            tested: &["5.27.1", "5.12.1"],
+        },
+    ],
+    installed_bytes: 1_000 * MIB,
     options: &[
         ("attention", |text| one_of(text, "a kind of attention", &["eager", "sdpa"])),
         ("step", as_tokens),
@@ -30,12 +38,12 @@ const LIBRARY: Library = Library {
         }
         None => Ok(Vec::new()),
     },
-    method: |trace| match trace.dry {
-        true => {
-            "its own code, run on PyTorch's meta device. This is checked against traced real runs on a \
-             CPU. It leaves out a kernel's private scratch, and freed memory that the allocator keeps"
-        }
-        false => TRACED_RUN,
+    method: |_| {
+        [
+            "its own code, run on PyTorch's meta device",
+            "This is checked against traced real runs on a CPU",
+            "It leaves out a kernel's private scratch, and freed memory that the allocator keeps",
+        ]
     },
     remedy: |spec, symptom| match symptom.is_attention_scores() && spec.has("attention", "eager") {
         true => Remedy::new(FUSED_ATTENTION, spec.with("attention", "sdpa")),

@@ -3,6 +3,8 @@ use anyhow::Result;
 use super::{print, print_json};
 use crate::analysis::Verdict;
 use crate::analysis::setting::describe_host;
+use crate::archive::manifest::shell_line;
+use crate::arms::python::environment;
 use crate::doctor::{self, Outcome, Reading};
 use crate::report::document::{Block, Table, or_absent};
 use crate::report::{terminal, verdict_line};
@@ -20,9 +22,11 @@ pub struct Args {
 pub fn run(args: Args) -> Result<Verdict> {
     let diagnosis = doctor::examine()?;
     let verdict = Verdict::of(diagnosis.is_sound());
+    let environments = environment::all()?;
     if args.json {
         let mut object = serde_json::to_value(&diagnosis)?;
         object["verdict"] = verdict.name().into();
+        object["environments"] = serde_json::to_value(&environments)?;
         return print_json(&object).map(|()| verdict);
     }
     let mut blocks = vec![
@@ -40,6 +44,20 @@ pub fn run(args: Args) -> Result<Verdict> {
         Block::Heading("This host cannot measure".into()),
         Block::List(diagnosis.cannot_measure.iter().map(|text| (*text).into()).collect()),
     ];
+    if !environments.is_empty() {
+        let lines = environments.iter().map(|it| {
+            let state = if it.complete { "" } else { ", unfinished" };
+            format!(
+                "{}{state}: {}",
+                size(it.bytes),
+                shell_line(&["rm", "-r", &it.folder.to_string_lossy()])
+            )
+        });
+        blocks.extend([
+            Block::Heading("The engines that this tool installed, and how to remove each".into()),
+            Block::List(lines.collect()),
+        ]);
+    }
     if !diagnosis.failures.is_empty() {
         blocks.extend([Block::Heading("Failures".into()), Block::List(diagnosis.failures)]);
     }

@@ -24,7 +24,7 @@ use crate::verify;
 Examples:
   ssd-bench verify
   ssd-bench verify --model demo
-  ssd-bench verify harness/transformers.toml")]
+  ssd-bench verify --arms transformers:version=5.27.1,transformers:version=5.12.1")]
 pub struct Args {
     /// Hold this plan's arms against the reference, through the whole model
     #[arg(value_name = "PLAN.toml")]
@@ -35,9 +35,12 @@ pub struct Args {
     /// The arms to hold against the reference, through the whole model [default: the built-in ones]
     #[arg(long, value_delimiter = ',')]
     arms: Vec<String>,
-    /// The interpreter of the transformers and mlx-lm arms [default: python3]
+    /// The interpreter of the transformers and mlx-lm arms [default: one that has the engine, else one that is made]
     #[arg(long, value_name = "PATH")]
     python: Option<String>,
+    /// Never install an engine that is missing
+    #[arg(long, env = "SSD_BENCH_NO_INSTALL", value_parser = clap::builder::FalseyValueParser::new())]
+    no_install: bool,
     /// [default: mlx in a build that has it, else cpu]
     #[arg(long, value_enum, ignore_case = true)]
     engine: Option<EngineKind>,
@@ -69,6 +72,7 @@ pub fn run(args: Args) -> Result<Verdict> {
                     ..Tuning::default()
                 },
                 python: args.python,
+                no_install: args.no_install,
             },
             ..Settings::default()
         };

@@ -85,10 +85,10 @@ fn what_cannot_be_traced_or_started_says_so_and_gives_no_figure() {
     for command in ["explain", "estimate", "sweep", "verify"] {
         desk.run(&format!("{command} --arms transformers --python ./absent"))
             .exits(2)
-            .says(&["uv pip install torch transformers"]);
+            .says(&["there is no Python `./absent`"]);
         desk.run(&format!("{command} --arms mlx-lm:python=false"))
             .exits(2)
-            .says(&["false -m pip install mlx-lm"]);
+            .says(&["false -m pip install", "mlx-lm"]);
     }
 }
 

@@ -11,6 +11,7 @@ mod bisect;
 mod commands;
 mod compare;
 mod doctor;
+mod environments;
 mod estimate;
 mod explain;
 mod families;

@@ -9,7 +9,7 @@ use crate::support::*;
 /// Its dry runs hold 1 MiB of weights and one buffer of 1 MiB a token, and it notes what they were asked.
 const INTERPRETER: &str = r#"#!/bin/sh
 case "$*" in
-*find_engine*) sed "s/COPY/${COPY:-one}/" found ;;
+*find_engine*) sed "s/COPY/${COPY:-one}/; s/VERSION/$(cat "$0.version" || echo 0.32.2)/" found ;;
 *--dry*)
   while read -r asked; do
     echo "$asked $WORD" >> asked
@@ -30,7 +30,7 @@ pub fn desk_with(device: &str, engine: Value) -> Desk {
     }
     desk.write(
         "found",
-        json!({"name": "library", "folder": desk.path("COPY"), "engine": engine}).to_string(),
+        json!({"name": "library", "folder": desk.path("COPY"), "engine": engine, "versions": {"mlx": "0.32.3", "mlx-lm": "VERSION"}}).to_string(),
     );
     let kind = json!({"name": "x", "purpose": "activations", "dtype": "u8", "shape": ["TOKENS", 1 << 20], "bytes": "BYTES"});
     let answer = json!({

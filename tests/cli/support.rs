@@ -63,6 +63,14 @@ impl Desk {
         fs::write(self.path(name), contents).unwrap();
     }
 
+    /// A shell script in the folder `tools`.
+    pub fn tool(&self, name: &str, script: &str) {
+        fs::create_dir_all(self.path("tools")).unwrap();
+        let path = self.path("tools").join(name);
+        fs::write(&path, format!("#!/bin/sh\n{script}\n")).unwrap();
+        fs::set_permissions(path, std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
+    }
+
     pub fn read(&self, name: &str) -> String {
         fs::read_to_string(self.path(name)).unwrap()
     }

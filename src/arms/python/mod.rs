@@ -1,13 +1,15 @@
 //! An arm that is a Python library, run by a script that the binary carries.
 
 mod dry_process;
+pub mod environment;
 pub mod harness;
 mod interpreter;
 
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
+use super::own::TRACED_RUN;
 use super::remedy::{Remedy, Symptom};
 use super::spec::Spec;
 use super::subject::{Subject, Supposing};
@@ -22,6 +24,7 @@ use crate::units;
 use dry_process::DryProcess;
 pub use dry_process::Traced;
 pub use harness::path_with_hooks;
+use interpreter::Request;
 
 /// An option's key, and what checks its value and writes it as the script's flag takes it.
 type Setting = (&'static str, fn(&str) -> Result<String>);
@@ -36,17 +39,29 @@ const COMMON_OPTIONS: [Setting; 3] = [
 /// All that tells one library's arm from another's.
 pub struct Library {
     pub script: &'static str,
-    /// The modules that it imports, its own last, and the packages that hold them.
-    pub modules: &'static [&'static str],
-    pub packages: &'static [&'static str],
+    /// The library of arrays on which it computes, and its own.
+    pub packages: [Package; 2],
+    /// About how large an environment with both is.
+    pub installed_bytes: u64,
     /// One that is left out is the library's own default.
     pub options: &'static [Setting],
     pub traces_real_runs: bool,
     /// What the script must print for its own options.
     pub markers: fn(&Spec) -> Vec<String>,
     pub dry_flags: fn(Supposing) -> Result<Vec<String>>,
-    pub method: fn(&Trace) -> &'static str,
+    /// How a trace was made, what that was checked against, and what it leaves out.
+    pub method: fn(&Trace) -> [&'static str; 3],
     pub remedy: fn(&Spec, &Symptom) -> Option<Remedy>,
+}
+
+pub struct Package {
+    pub name: &'static str,
+    /// Its name with any extra that this host needs.
+    pub requirement: &'static str,
+    /// The arm's option that asks for a version of it.
+    pub option: &'static str,
+    /// The versions that `scripts/check-engines` runs. The first is installed where none is asked for.
+    pub tested: &'static [&'static str],
 }
 
 struct PythonArm {
@@ -54,8 +69,20 @@ struct PythonArm {
     spec: Spec,
     /// The script's options, with the values that it takes.
     settings: Spec,
+    shared: Shared,
+    /// These two are known once its engine has been found.
     interpreter: String,
+    is_untested: bool,
     remarks: Vec<String>,
+}
+
+fn as_version(text: &str) -> Result<String> {
+    let is_plain = text.chars().all(|it| it.is_ascii_alphanumeric() || it == '.');
+    ensure!(
+        is_plain && text.starts_with(|it: char| it.is_ascii_digit()),
+        "`{text}` is not a version: write it like 0.31.3"
+    );
+    Ok(text.into())
 }
 
 pub fn as_tokens(text: &str) -> Result<String> {
@@ -68,7 +95,12 @@ pub fn one_of(text: &str, what: &str, names: &[&str]) -> Result<String> {
 
 pub fn read(library: &'static Library, spec: &Spec, shared: &Shared) -> Result<Box<dyn Arm>> {
     let options = || library.options.iter().chain(&COMMON_OPTIONS);
-    spec.takes_only(&options().map(|(key, _)| *key).chain(["python"]).collect::<Vec<_>>())?;
+    let of_versions = library.packages.each_ref().map(|package| package.option);
+    let keys = options().map(|(key, _)| *key).chain(of_versions).chain(["python"]);
+    spec.takes_only(&keys.collect::<Vec<_>>())?;
+    for key in of_versions {
+        spec.get(key, as_version)?;
+    }
     let mut settings = Spec { name: spec.name.clone(), options: Vec::new() };
     for (key, parse) in options() {
         settings = settings.or(key, spec.get(key, parse)?);
@@ -84,7 +116,9 @@ pub fn read(library: &'static Library, spec: &Spec, shared: &Shared) -> Result<B
         library,
         spec: spec.clone(),
         settings: settings.or("dtype", tuning.dtype.map(|dtype| dtype.name())),
-        interpreter: spec.text("python").or(shared.python.as_deref()).unwrap_or("python3").into(),
+        shared: shared.clone(),
+        interpreter: String::new(),
+        is_untested: false,
         remarks: remarks.collect(),
     }))
 }
@@ -110,9 +144,26 @@ impl Arm for PythonArm {
         Some(Need::Weights)
     }
 
-    fn find_engine(&mut self, place: &Place, _: bool) -> Result<ArmFacts> {
-        let facts = interpreter::examine(&self.interpreter, self.library, place)?;
-        Ok(ArmFacts { remarks: self.remarks.clone(), ..facts })
+    fn find_engine(&mut self, place: &Place, will_run: bool) -> Result<ArmFacts> {
+        let [arrays, own] = self.library.packages.each_ref().map(|it| self.spec.text(it.option));
+        let request = Request {
+            library: self.library,
+            // A dry run takes only the rules of MLX's kernels from its version.
+            versions: [arrays.filter(|_| will_run || self.spec.text("mlx").is_none()), own],
+            own: self.spec.text("python"),
+            shared: self.shared.python.as_deref(),
+            needs_cuda: will_run
+                && self.settings.text("device").is_some_and(|it| it.starts_with("cuda")),
+            may_install: !self.shared.no_install,
+        };
+        let (interpreter, facts) = request.choose(place)?;
+        let untested: Vec<_> = facts
+            .library
+            .iter()
+            .flat_map(|copy| interpreter::untested(self.library, copy))
+            .collect();
+        (self.interpreter, self.is_untested) = (interpreter, !untested.is_empty());
+        Ok(ArmFacts { remarks: [self.remarks.clone(), untested].concat(), ..facts })
     }
 
     fn fill_plan(&self, plan: &mut ArmPlan, _: &Subject) -> Result<()> {
@@ -138,15 +189,22 @@ impl Arm for PythonArm {
         command.args(self.arguments(&harness::folder()?, &subject.folder)).arg("--dry");
         command.args((self.library.dry_flags)(subject.supposing)?);
         let mut process = DryProcess::start(command)?;
-        Ok(Box::new(move |workload| process.answer(workload)?.summarize(true)))
+        let untested = self.is_untested;
+        Ok(Box::new(move |workload| {
+            Ok(Trace { untested, ..process.answer(workload)?.summarize(true)? })
+        }))
     }
 
     fn tracing_variables(&self, _: &Variables) -> Result<Option<Variables>> {
         Ok(self.library.traces_real_runs.then(Variables::new))
     }
 
-    fn method(&self, trace: &Trace) -> &'static str {
-        (self.library.method)(trace)
+    fn method(&self, trace: &Trace) -> String {
+        match ((self.library.method)(trace), trace.dry, trace.untested) {
+            (_, false, _) => TRACED_RUN.into(),
+            ([how, _, omits], _, true) => format!("{how}. These versions were not tested. {omits}"),
+            (parts, ..) => parts.join(". "),
+        }
     }
 
     fn remedy(&self, symptom: &Symptom) -> Option<Remedy> {

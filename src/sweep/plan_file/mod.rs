@@ -106,6 +106,7 @@ pub fn read(path: &Path, flags: &Axes) -> Result<Settings> {
                 cache_limit: source.field(&plan.cache_limit, units::parse_size)?,
             },
             python: plan.python,
+            ..Shared::default()
         },
         parameters,
         arms: plan
