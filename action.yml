@@ -13,6 +13,9 @@ inputs:
   head:
     description: The commit to judge.
     default: ${{ github.sha }}
+  install:
+    description: A wheel or a release archive of ssd-bench, as a path or a URL. Without one it is built, which takes minutes.
+    default: ""
   artifact-name:
     description: The name under which the archives are uploaded.
     default: ssd-bench
@@ -24,6 +27,8 @@ runs:
     - name: Install ssd-bench
       shell: bash
       run: '"$GITHUB_ACTION_PATH/scripts/action/install"'
+      env:
+        INSTALL: ${{ inputs.install }}
     - name: Sweep the base and the head
       shell: bash
       run: '"$GITHUB_ACTION_PATH/scripts/action/gate"'

@@ -41,13 +41,6 @@ fn no_input_is_run_and_a_gate_that_could_not_fail_is_refused() {
     step(&desk, "gate", &honest).exits(2).says(&["--rev needs an arm that runs {checkout}"]);
 }
 
-fn with_program(desk: &Desk, name: &str, script: &str) {
-    std::fs::create_dir_all(desk.path("tools")).unwrap();
-    let path = desk.path(&format!("tools/{name}"));
-    std::fs::write(&path, format!("#!/bin/sh\n{script}\n")).unwrap();
-    std::fs::set_permissions(path, std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
-}
-
 /// Runs the first step where no ssd-bench is on the PATH, and returns what it put there.
 fn install(desk: &Desk, variables: &[(&str, &str)]) -> std::path::PathBuf {
     let [temporary, listed] =
@@ -63,7 +56,21 @@ fn the_first_step_builds_this_checkout_where_there_is_no_binary() {
     let desk = Desk::new();
     let builds =
         r#"for root; do :; done; mkdir -p "$root/bin" && echo "$PWD $*" > "$root/bin/ssd-bench""#;
-    with_program(&desk, "cargo", builds);
+    desk.tool("cargo", builds);
     let built = std::fs::read_to_string(install(&desk, &[])).unwrap();
     assert_has(&built, &[env!("CARGO_MANIFEST_DIR"), "install", "--locked --path ."]);
+}
+
+#[test]
+fn the_first_step_unpacks_an_archive_and_builds_nothing() {
+    let desk = Desk::new();
+    desk.tool("cargo", "exit 9");
+    desk.tool("ssd-bench", "echo packed");
+    Ran::of(desk.program("tar").args(["-czf", "a release.tar.gz", "tools/ssd-bench"])).exits(0);
+    let program = install(&desk, &[("INSTALL", "a release.tar.gz")]);
+    assert!(program.starts_with(desk.path("temporary")));
+    Ran::of(&mut desk.program(program.to_str().unwrap())).exits(0).says(&["packed"]);
+
+    let absent = [("INSTALL", "$(touch ran).whl"), ("RUNNER_TEMP", "other")];
+    step(&desk, "install", &absent).exits(2).says(&["cannot get $(touch ran).whl"]);
 }
