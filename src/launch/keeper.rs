@@ -20,8 +20,12 @@ use serde::{Deserialize, Serialize};
 use crate::probe::{Pid, os};
 
 pub const SUBCOMMAND: &str = "__keep";
-/// The driver sends this to ask the tree to stop. Closing the socket kills it.
+/// The driver sends these to ask the tree to stop, and to kill it at once. Closing the socket asks,
+/// and kills it if it has not ended in time.
 pub const TERMINATE: u8 = b'T';
+pub const KILL: u8 = b'K';
+/// On a Mac, a process that is killed can leave its memory wired until a restart.
+const TIME_TO_END: Duration = Duration::from_secs(2);
 
 #[derive(Serialize, Deserialize)]
 pub struct Spec {
@@ -77,8 +81,17 @@ pub fn keep() -> Result<()> {
     };
     report(Report::Started(child))?;
     thread::spawn(move || {
-        for _ in orders.bytes().map_while(Result::ok) {
+        let mut has_asked = false;
+        for order in orders.bytes().map_while(Result::ok) {
+            if order == KILL {
+                kill_until_exit(child);
+            }
             signal_tree(child, libc::SIGTERM);
+            has_asked = true;
+        }
+        if !has_asked {
+            signal_tree(child, libc::SIGTERM);
+            thread::sleep(TIME_TO_END);
         }
         kill_until_exit(child);
     });

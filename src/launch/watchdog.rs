@@ -200,6 +200,10 @@ impl<'a> Watchdog<'a> {
             None if limits.into_iter().flatten().any(|limit| elapsed > limit) => Ending::TimedOut,
             _ => return,
         };
+        // A tree that is over its budget may be growing fast. A Mac swaps meanwhile, so it is asked first.
+        if ending == Ending::OverBudget && !cfg!(target_os = "macos") {
+            let _ = self.socket.write_all(&[keeper::KILL]);
+        }
         self.ending.get_or_insert(ending);
         self.stopping_since.get_or_insert_with(Instant::now);
         self.shared.is_over.store(true, Ordering::Relaxed);
