@@ -4,6 +4,7 @@
 //! [`main`].
 
 mod analysis;
+mod answer;
 mod archive;
 mod arms;
 mod audit;

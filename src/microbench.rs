@@ -49,7 +49,7 @@ pub fn for_each(visit: Visitor) -> Result<()> {
 fn cut_down(preset: &str, cuts: serde_json::Value, folder: &Path) -> Result<Checkpoint> {
     let mut config: Config = presets::config(preset).context("no such preset")?;
     config.edit_text_model(|values| values.extend(cuts.as_object().cloned().unwrap_or_default()));
-    synth::write(config.reshaped(None, Some(4))?, 0, folder)?;
+    synth::write(config.reshaped(None, Some(synth::Packing::new(4, None)))?, 0, folder)?;
     Checkpoint::open(folder)
 }
 

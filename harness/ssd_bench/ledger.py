@@ -26,6 +26,8 @@ class Workload(NamedTuple):
 
     tokens: int
     generate: int
+    cached: int = 0
+    concurrency: int = 1
 
 
 class Place(NamedTuple):
@@ -95,6 +97,7 @@ def caller(library_folder: str) -> FrameType:
     return frame
 
 
+@functools.cache
 def dtype_name(dtype: object) -> str:
     """`bf16` for PyTorch's or MLX's `bfloat16`."""
     name = str(dtype).rpartition(".")[2]
@@ -136,4 +139,8 @@ def serve(prepare: Callable[[], Callable[[Workload], Answer]], library_folder: s
             answer = trace(Workload(**json.loads(line)))
         except (Exception, SystemExit) as error:  # noqa: BLE001 (a model may raise anything)
             answer = {"error": describe(error, library_folder)}
-        print(json.dumps(answer), file=answers, flush=True)
+        print(
+            json.dumps(answer, check_circular=False, separators=(",", ":")),
+            file=answers,
+            flush=True,
+        )

@@ -3,6 +3,7 @@
 import argparse
 import ctypes
 import heapq
+import itertools
 import json
 import os
 import sys
@@ -80,6 +81,9 @@ def parser(description: str | None) -> argparse.ArgumentParser:
 def arm_flags(flags: argparse.ArgumentParser, words: list[str] | None) -> argparse.Namespace:
     """Parses `words`, with the flags that the `transformers` and `mlx-lm` arms share."""
     flags.add_argument("--dry", action="store_true", help="trace each workload that stdin gives")
+    flags.add_argument("--cached", type=int, default=0, help="tokens in the cache at the start")
+    flags.add_argument("--concurrency", type=int, default=1, help="requests in flight together")
+    flags.add_argument("--chip", default="", help="the one that a dry run is for")
     flags.add_argument("--step", type=int, help="tokens to feed at a time")
     flags.add_argument("--logits", choices=["all", "last"], default="last")
     flags.add_argument("--dtype", choices=["f32", "f16", "bf16"])
@@ -87,6 +91,12 @@ def arm_flags(flags: argparse.ArgumentParser, words: list[str] | None) -> argpar
     args = flags.parse_args(words)
     args.dtype = "f32" if args.f32 else args.dtype
     return args
+
+
+def history(args: argparse.Namespace) -> list[int]:
+    """The ids that the cache holds at the start: the prompt's, over and over."""
+    ids = itertools.cycle(json.loads(args.token_ids.read_text()))
+    return list(itertools.islice(ids, args.cached))
 
 
 def as_list(logits: Any) -> list[float]:

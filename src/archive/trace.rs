@@ -38,7 +38,18 @@ pub struct Trace {
     pub margin_bytes: u64,
     /// The largest that was made at any time, the weights included. Metal has a limit for it.
     pub largest_buffer_bytes: u64,
+    /// With its type and shape. Absent where it is a weight.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub largest_buffer_name: Option<String>,
+    /// On Metal, the most that freed buffers add to the peak while the engine keeps them.
+    pub buffer_cache_bytes: u64,
     pub parameters: Option<u64>,
+    /// The most tokens that the model takes, as its engine has it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub context_tokens: Option<usize>,
+    /// What a dry run had to suppose, such as the format of the weights.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub assumptions: Vec<String>,
     /// Those alive at the peak, largest first.
     pub buffers: Vec<Buffer>,
     /// Everything that made a buffer at any time.

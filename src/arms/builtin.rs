@@ -62,6 +62,7 @@ pub struct BuiltinArm {
 }
 
 pub fn read(spec: &Spec, shared: &Shared) -> Result<Box<dyn Arm>> {
+    shared.load.refuse()?;
     Ok(Box::new(BuiltinArm::new(spec, shared.tuning)?))
 }
 
@@ -174,14 +175,33 @@ impl Arm for BuiltinArm {
 
     fn dry_runs<'a>(&self, subject: &'a Subject, place: &Place) -> Result<DryRuns<'a>> {
         let checkpoint = subject.checkpoint()?;
-        let builtin = self.resolve(&checkpoint.architecture)?;
-        let device = subject.supposing.device.unwrap_or(builtin.engine.device());
+        let (mut arm, supposing) = (self.clone(), subject.supposing);
+        if supposing.is_a_machine {
+            let suited = if supposing.device == Some(Device::Metal) {
+                EngineKind::Mlx
+            } else {
+                EngineKind::Cpu
+            };
+            arm.tuning.engine.get_or_insert(suited);
+        }
+        let builtin = arm.resolve(&checkpoint.architecture)?;
+        let device = supposing.device.unwrap_or(builtin.engine.device());
+        ensure!(
+            device != Device::Cuda,
+            "the built-in arms do not run on CUDA: add --arms transformers"
+        );
         ensure!(
             device == Device::Cpu || builtin.engine == EngineKind::Mlx,
             "--device metal needs --engine mlx"
         );
         let threads = cpu::threads(place.env.get(cpu::THREADS_VARIABLE));
-        let dry_run = DryRun { checkpoint, builtin, device, threads };
+        let dry_run = DryRun {
+            checkpoint,
+            builtin,
+            device,
+            chip: supposing.chip.unwrap_or_default(),
+            threads,
+        };
         let remarks = self.idle_settings(&builtin, &checkpoint.architecture);
         Ok(Box::new(move |workload| {
             Ok(Trace { remarks: remarks.clone(), ..dry_run.trace(workload)? })
@@ -192,8 +212,8 @@ impl Arm for BuiltinArm {
         let method = match self.is_calibrated(trace) {
             true => "the ledger of a dry run, which is checked against the allocator's own count",
             false => {
-                "the ledger of a dry run, which has not been checked on a Mac. It leaves out MLX's buffer cache, \
-                 and its `runtime` is a safety margin that is not calibrated"
+                "the ledger of a dry run, which has not been checked on a Mac. Its `runtime` is the \
+                 margin that mlx-lm's published peaks need, since both graphs go through one replay"
             }
         };
         method.into()

@@ -1,11 +1,12 @@
 //! `mlx-lm` as an arm.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
-use super::python::{self, Library, Package, as_tokens};
+use super::python::{self, Library, Package, as_tokens, one_of};
 use super::remedy::{CHUNKED_SCAN, Remedy};
 use super::spec::Spec;
 use super::{Arm, Shared};
+use crate::predict::Device;
 use crate::units::MIB;
 
 /// mlx-lm's own `prefill_step_size`.
@@ -28,19 +29,48 @@ const LIBRARY: Library = Library {
         },
     ],
     installed_bytes: if cfg!(target_os = "macos") { 400 * MIB } else { 250 * MIB },
-    options: &[("step", as_tokens), ("chunk", as_tokens)],
+    options: &[
+        ("step", as_tokens),
+        ("chunk", as_tokens),
+        ("kv_bits", |text| one_of(text, "a width for the cache", &["2", "4", "8"])),
+        ("kv_start", |text| Ok(super::parse_cached(text)?.to_string())),
+    ],
+    default_step: Some(DEFAULT_STEP),
     // MLX tells nobody which arrays are alive, so its graph is always replayed.
     traces_real_runs: false,
-    markers: |_| Vec::new(),
-    dry_flags: |supposing| {
-        let device = supposing.device.map(|it| format!("--device={}", it.name().to_lowercase()));
-        Ok(supposing.bits.map(|bits| format!("--bits={bits}")).into_iter().chain(device).collect())
+    markers: |spec| {
+        let marker =
+            |bits| format!("the cache was quantized to {bits} bits|`kv_bits` does nothing");
+        spec.text("kv_bits").map(marker).into_iter().collect()
+    },
+    check: |spec, workload| {
+        ensure!(
+            spec.text("kv_bits").is_none() || workload.concurrency == 1,
+            "mlx-lm cannot batch a quantized cache, and serves one request at a time with it: drop --concurrency or `kv_bits`"
+        );
+        Ok(())
+    },
+    dry_flags: |spec, supposing| {
+        ensure!(
+            supposing.device != Some(Device::Cuda),
+            "it is not traced for CUDA: use the arm transformers"
+        );
+        let flags = Spec { name: String::new(), options: Vec::new() }
+            .or("bits", supposing.bits)
+            .or("group_size", supposing.group_size)
+            .or("device", supposing.device.map(|it| it.name().to_lowercase()))
+            .or("mlx", spec.text("mlx"));
+        Ok(flags
+            .options
+            .iter()
+            .map(|(key, value)| format!("--{}={value}", key.replace('_', "-")))
+            .collect())
     },
     method: |trace| match trace.engine.device.as_str() {
         "Metal" => [
             "its own graph, replayed on shapes with Metal's kernels",
             "This was checked against peaks that others published, and never on a Mac",
-            "It is MLX's own count, and leaves out MLX's buffer cache, which the footprint counts, and a kernel's private scratch",
+            "It is MLX's own count, to which the footprint adds MLX's buffer cache. The rules for the kernels of MLX 0.32.1 and later were read in its source, and not held against a measurement",
         ],
         _ => [
             "its own graph, replayed on shapes for MLX's CPU device (add --device metal for a Mac)",

@@ -1,6 +1,7 @@
 //! What an arm is. Nothing outside this folder asks which engine an arm runs.
 
 pub mod builtin;
+mod memo;
 mod mlx_lm;
 pub mod own;
 pub mod python;
@@ -12,14 +13,16 @@ mod transformers;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
+use clap::builder::RangedU64ValueParser;
 
 use crate::archive::manifest::ArmFacts;
 use crate::archive::plan::ArmPlan;
 use crate::archive::trace::{Trace, TracedCell};
 use crate::checkpoint::source::Need;
-use crate::predict::DryRuns;
+use crate::predict::{DryRuns, Workload};
 use crate::spelling::position;
+use crate::{limits, units};
 use builtin::Tuning;
 use remedy::{Remedy, Symptom};
 use spec::Spec;
@@ -42,6 +45,8 @@ const PROVIDED: [(&str, Reader); 6] = [
 pub struct Shared {
     #[command(flatten)]
     pub tuning: Tuning,
+    #[command(flatten)]
+    pub load: Load,
     /// The interpreter of the transformers and mlx-lm arms [default: one that has the engine, else one that is made]
     #[arg(long, value_name = "PATH")]
     pub python: Option<String>,
@@ -50,10 +55,48 @@ pub struct Shared {
     pub no_install: bool,
 }
 
+/// What a server's load adds to a lone prompt.
+#[derive(Clone, Copy, Debug, Default, clap::Args)]
+pub struct Load {
+    /// Tokens that the cache already holds when the prompt arrives [default: 0]
+    #[arg(long, value_name = "N", value_parser = parse_cached)]
+    pub cached: Option<usize>,
+    /// Such requests in flight together [default: 1]
+    #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..=limits::CONCURRENCY as u64))]
+    pub concurrency: Option<usize>,
+}
+
+fn parse_cached(text: &str) -> Result<usize> {
+    if text.trim() == "0" { Ok(0) } else { units::parse_tokens(text) }
+}
+
+impl Load {
+    pub fn workload(self, tokens: usize, generate: usize) -> Workload {
+        Workload {
+            tokens,
+            generate,
+            cached: self.cached.unwrap_or(0),
+            concurrency: self.concurrency.unwrap_or(1),
+        }
+    }
+
+    /// For an arm that runs one prompt from an empty cache.
+    pub fn refuse(self) -> Result<()> {
+        let Workload { cached, concurrency, .. } = self.workload(0, 0);
+        for (flag, is_given) in [("--cached", cached > 0), ("--concurrency", concurrency > 1)] {
+            ensure!(
+                !is_given,
+                "it cannot do {flag}: use the arm mlx-lm or transformers, or a server with `concurrency` in its plan"
+            );
+        }
+        Ok(())
+    }
+}
+
 pub type Variables = BTreeMap<String, String>;
 
 /// Where an arm's processes start, and with which variables.
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct Place {
     pub folder: PathBuf,
     pub env: Variables,
@@ -68,7 +111,7 @@ impl Place {
 }
 
 /// An arm with its options read.
-pub trait Arm {
+pub trait Arm: Send {
     /// As `--arms` would take it, if this tool provides it.
     fn spec(&self) -> Option<&Spec>;
 
@@ -83,6 +126,11 @@ pub trait Arm {
     fn fill_plan(&self, plan: &mut ArmPlan, subject: &Subject) -> Result<()>;
 
     fn dry_runs<'a>(&self, subject: &'a Subject, place: &Place) -> Result<DryRuns<'a>>;
+
+    /// The tokens by which its work or its cache goes on at a time, where that is fixed.
+    fn stride(&self) -> Option<usize> {
+        None
+    }
 
     /// The variables that make a sample write its ledger, beside the one that says where. `None`
     /// if only its dry run is traced.
@@ -117,7 +165,10 @@ pub fn methods(cells: &[TracedCell]) -> Vec<String> {
     let mut lines = Vec::new();
     for (cell, trace) in cells.iter().filter_map(|cell| Some((cell, cell.trace.as_ref()?))) {
         let (engine, method) = (&trace.engine, recorded(cell.spec.as_deref()).method(trace));
-        let line = format!("{} {} ({}): {method}.", engine.name, engine.version, engine.device);
+        let mut line = format!("{} {} ({}): {method}.", engine.name, engine.version, engine.device);
+        if !trace.assumptions.is_empty() {
+            line += &format!(" It assumes {}.", trace.assumptions.join("; and "));
+        }
         if !lines.contains(&line) {
             lines.push(line);
         }

@@ -1,23 +1,38 @@
 //! The model that the arms are asked about, which need have no weights.
 
-use std::cell::OnceCell;
+use std::collections::BTreeMap;
+use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use anyhow::{Context, Result};
 use tempfile::TempDir;
 
 use crate::checkpoint::config::Config;
-use crate::checkpoint::{Checkpoint, source};
+use crate::checkpoint::synth::Packing;
+use crate::checkpoint::{Checkpoint, shards, source};
+use crate::files;
 use crate::predict::Device;
+use crate::predict::machine::Chip;
 
 /// What a dry run is to suppose of the model and the host.
 #[derive(Clone, Copy, Default)]
 pub struct Supposing {
     /// That mlx-lm has quantized the weights to this many bits.
     pub bits: Option<usize>,
+    pub group_size: Option<usize>,
     /// That it has only this many of its first layers.
     pub layers: Option<usize>,
     pub device: Option<Device>,
+    pub chip: Option<Chip>,
+    /// Whether the device is that of a named machine, and so holds for every engine.
+    pub is_a_machine: bool,
+}
+
+impl Supposing {
+    fn packing(self) -> Option<Packing> {
+        self.bits.map(|bits| Packing::new(bits, self.group_size))
+    }
 }
 
 pub struct Subject {
@@ -27,7 +42,7 @@ pub struct Subject {
     /// Present where the config is all that there need be.
     described: Option<(Config, TempDir)>,
     /// Read only on request, since our own engines know fewer families than the others.
-    checkpoint: OnceCell<Checkpoint>,
+    checkpoint: OnceLock<Checkpoint>,
 }
 
 impl Subject {
@@ -36,19 +51,22 @@ impl Subject {
             folder,
             supposing: Supposing::default(),
             described: None,
-            checkpoint: OnceCell::new(),
+            checkpoint: OnceLock::new(),
         }
     }
 
     /// From a preset, a config file, a folder or a hub id.
     pub fn described(model: &str, supposing: Supposing) -> Result<Self> {
-        let config = source::config(model)?.reshaped(supposing.layers, None)?;
+        let mut config = source::config(model)?.reshaped(supposing.layers, None)?;
         let scratch =
             tempfile::tempdir().context("cannot make a temporary folder: check TMPDIR")?;
+        if supposing.bits.or(supposing.layers).is_none() {
+            source::move_beside_its_headers(model, &mut config, scratch.path())?;
+        }
         let folder = if config.path.ends_with("config.json") && supposing.layers.is_none() {
             std::path::absolute(&config.path)?.parent().unwrap_or(Path::new("/")).into()
         } else {
-            std::fs::write(scratch.path().join("config.json"), config.to_python_json()?)?;
+            fs::write(scratch.path().join("config.json"), config.to_python_json()?)?;
             scratch.path().into()
         };
         Ok(Self { supposing, described: Some((config, scratch)), ..Self::stored(folder) })
@@ -59,9 +77,11 @@ impl Subject {
             return Ok(checkpoint);
         }
         let checkpoint = match &self.described {
-            Some((config, _)) => {
-                source::for_dry_run(config, self.supposing.layers.is_some(), self.supposing.bits)?
-            }
+            Some((config, _)) => source::for_dry_run(
+                config,
+                self.supposing.layers.is_some(),
+                self.supposing.packing(),
+            )?,
             None => Checkpoint::open(&self.folder)?,
         };
         Ok(self.checkpoint.get_or_init(|| checkpoint))
@@ -70,6 +90,23 @@ impl Subject {
     /// A model that is named only for its tokenizer may have none.
     pub fn config(&self) -> Option<Config> {
         Config::read(&self.folder.join("config.json")).ok()
+    }
+
+    /// The hash of each file that tells its shape. Of a file of weights, only the header does.
+    pub fn description(&self) -> Result<BTreeMap<String, Option<String>>> {
+        let mut hashes = BTreeMap::new();
+        for entry in fs::read_dir(&self.folder)? {
+            let (name, path) = entry.map(|it| (it.file_name().display().to_string(), it.path()))?;
+            let bytes = if name.ends_with(".safetensors") {
+                fs::File::open(&path).ok().and_then(|file| shards::header_of(file).ok())
+            } else if name.ends_with("config.json") || name.ends_with(".py") {
+                fs::read(&path).ok()
+            } else {
+                continue;
+            };
+            hashes.insert(name, bytes.map(files::sha256));
+        }
+        Ok(hashes)
     }
 
     pub fn is_synthetic(&self) -> bool {

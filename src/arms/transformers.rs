@@ -1,11 +1,12 @@
 //! `transformers` as an arm.
 
-use anyhow::{Result, bail};
+use anyhow::{Result, ensure};
 
 use super::python::{self, Library, Package, as_tokens, one_of};
 use super::remedy::{FUSED_ATTENTION, Remedy};
 use super::spec::Spec;
 use super::{Arm, Shared};
+use crate::predict::Device;
 use crate::units::MIB;
 
 const LIBRARY: Library = Library {
@@ -25,6 +26,7 @@ const LIBRARY: Library = Library {
         ("step", as_tokens),
         ("device", |text| Ok(text.to_lowercase())),
     ],
+    default_step: None,
     traces_real_runs: true,
     markers: |spec| {
         let kind = spec.text("attention");
@@ -32,11 +34,23 @@ const LIBRARY: Library = Library {
             .into_iter()
             .collect()
     },
-    dry_flags: |supposing| match supposing.bits {
-        Some(_) => {
-            bail!("transformers does not load what mlx-lm quantizes: drop --bits, or that arm")
-        }
-        None => Ok(Vec::new()),
+    check: |_, _| Ok(()),
+    dry_flags: |spec, supposing| {
+        ensure!(
+            supposing.bits.is_none(),
+            "transformers does not load what mlx-lm quantizes: drop --bits, or that arm"
+        );
+        let device = match supposing.device.filter(|_| supposing.is_a_machine) {
+            None => return Ok(Vec::new()),
+            Some(Device::Cpu) => "cpu",
+            Some(Device::Metal) => "mps",
+            Some(Device::Cuda) => "cuda",
+        };
+        ensure!(
+            spec.text("device").is_none_or(|own| own.to_lowercase().starts_with(device)),
+            "that machine's device is {device}: drop the arm's `device`"
+        );
+        Ok(vec![format!("--device={device}")])
     },
     method: |_| {
         [

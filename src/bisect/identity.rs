@@ -36,7 +36,7 @@ pub fn of(settings: &Settings, arms: &[ArmSettings]) -> Result<String> {
         "arms": arms.iter().map(|arm| of_arm(arm, &settings.base)).collect::<Vec<_>>(),
         "extent": [json!(settings.tokens), json!(settings.reps), json!(settings.generate), json!(settings.budget_bytes)],
         "limits": [json!(settings.timeout), json!(settings.admission)],
-        "shared": [json!(format!("{tuning:?}")), json!(settings.shared.python), json!(settings.parameters)],
+        "shared": [json!(format!("{tuning:?} {:?}", settings.shared.load)), json!(settings.shared.python), json!(settings.parameters)],
         "model": [json!(settings.model), json!(model.map(|it| stamps(&it.folder, 1)))],
         "prompts": settings.prompts.iter().map(|it| (&it.name, &it.text, it.generate)).collect::<Vec<_>>(),
         "prompt_file": settings.prompt_file.as_deref().map(files::sha256_of_file).transpose()?,

@@ -12,7 +12,7 @@ pub mod network;
 mod prefix;
 pub mod presets;
 pub mod rotary;
-mod shards;
+pub mod shards;
 pub mod source;
 pub mod spec;
 pub mod stored;

@@ -210,3 +210,20 @@ fn read_header(shard: &Shard) -> Result<(u64, Metadata)> {
     ensure!(needed <= size, cut_off(needed));
     Ok((8 + length, header))
 }
+
+/// The start of a safetensors file, up to its tensors.
+pub fn header_of(mut file: impl Read) -> Result<Vec<u8>> {
+    let mut length = [0; 8];
+    file.read_exact(&mut length)?;
+    ensure!(u64::from_le_bytes(length) <= limits::HEADER_BYTES, "it is not a safetensors file");
+    let mut header = length.to_vec();
+    header.resize(8 + u64::from_le_bytes(length) as usize, 0);
+    file.read_exact(&mut header[8..])?;
+    Ok(header)
+}
+
+/// The length of the file that begins with this header.
+pub fn length_from(header: &[u8]) -> Result<u64> {
+    let metadata: safetensors::tensor::Metadata = serde_json::from_slice(&header[8..])?;
+    Ok((header.len() + metadata.data_len()) as u64)
+}

@@ -7,6 +7,7 @@ use anyhow::{Result, bail};
 use super::architecture::Architecture;
 use super::config::Config;
 use super::hub::Repository;
+use super::synth::Packing;
 use super::{Checkpoint, demo, encoding, presets, shards};
 use crate::console::note;
 
@@ -77,11 +78,34 @@ pub fn config(model: &str) -> Result<Config> {
     }
 }
 
-/// The checkpoint that `config` describes, quantized to `bits` if those are given. One that
+/// Copies the config of a hub model into `scratch`, with hollow shards that give its tensors' sizes.
+pub fn move_beside_its_headers(model: &str, config: &mut Config, scratch: &Path) -> Result<()> {
+    let repository = Repository::parse(model).filter(|_| !Path::new(model).exists());
+    let (Some(repository), Some(snapshot)) = (repository, config.path.parent()) else {
+        return Ok(());
+    };
+    let folder = scratch.join("hollow");
+    std::fs::create_dir(&folder)?;
+    if let Err(error) = repository.write_hollow_shards(snapshot, &folder) {
+        note(&format!(
+            "warning: the weights are sized from the config alone, for want of {error:#}"
+        ));
+        return Ok(());
+    }
+    for entry in
+        std::fs::read_dir(snapshot)?.flatten().filter(|it| !folder.join(it.file_name()).exists())
+    {
+        std::os::unix::fs::symlink(entry.path(), folder.join(entry.file_name()))?;
+    }
+    config.path = folder.join("config.json");
+    Ok(())
+}
+
+/// The checkpoint that `config` describes, with another `packing` if one is given. One that
 /// `is_cut` to fewer layers is not the one in its folder.
-pub fn for_dry_run(config: &Config, is_cut: bool, bits: Option<usize>) -> Result<Checkpoint> {
+pub fn for_dry_run(config: &Config, is_cut: bool, packing: Option<Packing>) -> Result<Checkpoint> {
     let folder = config.path.parent().filter(|_| config.path.ends_with("config.json"));
-    if let Some(folder) = folder.filter(|_| bits.is_none()) {
+    if let Some(folder) = folder.filter(|_| packing.is_none()) {
         encoding::refuse_foreign_quantization(folder)?;
         // Where the weights are at hand, their headers outrank the config.
         match Checkpoint::open(folder) {
@@ -96,7 +120,7 @@ pub fn for_dry_run(config: &Config, is_cut: bool, bits: Option<usize>) -> Result
             _ => {}
         }
     }
-    Checkpoint::described(&config.clone().reshaped(None, bits)?)
+    Checkpoint::described(&config.clone().reshaped(None, packing)?)
 }
 
 pub(super) fn check_runnable(config: &Path) -> Result<()> {

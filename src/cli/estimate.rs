@@ -1,11 +1,15 @@
 use anyhow::Result;
 use serde::Serialize;
 
-use super::dry::{self, Flags, Longest};
+use super::dry::{Flags, Longest};
 use super::{print, print_json};
 use crate::analysis::Verdict;
+use crate::answer::{Prediction, Question};
 use crate::archive::trace::{Purpose, Trace};
 use crate::arms;
+use crate::predict::Device;
+use crate::predict::limits::{Limit, footprint_bytes};
+use crate::predict::machine::Machine;
 use crate::report::document::{Block, Document, Table, or_absent};
 use crate::report::terminal;
 use crate::units::{count, size};
@@ -15,7 +19,7 @@ use crate::units::{count, size};
 #[command(after_help = "\
 Examples:
   ssd-bench estimate --model nemotron-3-nano-30b-a3b --bits 4 --engine mlx --budget 48GiB
-  ssd-bench estimate --model qwen3.5-27b --bits 4 --arms mlx-lm,mlx-lm:step=256 --device metal --tokens 128k
+  ssd-bench estimate --model qwen3.5-27b --bits 4 --arms mlx-lm,mlx-lm:step=256 --machine m4-pro-48gb --tokens 128k
   ssd-bench estimate --model config.json --tokens 4k,32k --json")]
 pub struct Args {
     #[command(flatten)]
@@ -39,17 +43,45 @@ struct Cell<'a> {
     host_bytes: Option<u64>,
     /// The largest of the buffers that are alive at the peak, with its type and shape.
     largest_buffer: Option<String>,
+    /// The largest that is made at any time, the weights included.
+    largest_buffer_bytes: u64,
+    /// On Metal: the process's peak with the engine's buffer cache.
+    footprint_bytes: Option<u64>,
+    /// Absent where neither a machine nor a budget applies.
+    #[serde(flatten)]
+    fitting: Option<Fitting>,
+}
+
+#[derive(Serialize)]
+struct Fitting {
+    fits: bool,
+    limit: Option<Limit>,
+    /// By how much it passes that limit.
+    excess_bytes: u64,
+    limit_bytes: u64,
+    /// A command after which it would fit.
+    cure: Option<String>,
 }
 
 impl<'a> Cell<'a> {
-    fn of(arm: &'a str, tokens: usize, trace: &Trace) -> Self {
+    fn of(question: &Question, prediction: &'a Prediction, tokens: usize, trace: &Trace) -> Self {
         let largest = trace.buffers.iter().max_by_key(|it| it.bytes / it.count).map(|it| {
             let origin = &trace.sources[it.source].origin;
             let layer = it.layers.map(|(_, last)| format!(" in layer {last}")).unwrap_or_default();
             format!("{} {}{:?}{layer}", origin.words(), origin.dtype, it.shape)
         });
+        let fitting = prediction.limits.map(|limits| {
+            let passed = limits.passed(trace).first().copied();
+            Fitting {
+                fits: passed.is_none(),
+                limit: passed.map(|(limit, _)| limit),
+                excess_bytes: passed.map_or(0, |(_, excess)| excess),
+                limit_bytes: limits.memory_bytes,
+                cure: question.cure(prediction, trace),
+            }
+        });
         Self {
-            arm,
+            arm: prediction.arm(),
             tokens,
             predicted_bytes: trace.predicted_bytes(),
             predicted_allocator_bytes: trace.allocator_bytes(),
@@ -62,6 +94,10 @@ impl<'a> Cell<'a> {
             runtime_bytes: trace.predicted_bytes() - trace.allocator_bytes(),
             host_bytes: trace.is_apart_from_the_host().then_some(trace.runtime_bytes),
             largest_buffer: largest,
+            largest_buffer_bytes: trace.largest_buffer_bytes,
+            footprint_bytes: (Device::of(trace) == Device::Metal)
+                .then(|| footprint_bytes(trace, prediction.machine.as_ref())),
+            fitting,
         }
     }
 }
@@ -76,37 +112,52 @@ struct Estimate<'a> {
     context_tokens: Option<usize>,
     cells: Vec<Cell<'a>>,
     #[serde(skip_serializing_if = "Longest::is_empty")]
-    max_tokens: &'a Longest,
+    max_tokens: Longest,
     /// For each engine: how its estimate was made and checked, and what it leaves out.
     methods: Vec<String>,
-    warnings: &'a [String],
+    warnings: Vec<String>,
+    machine: Option<&'a Machine>,
+    generate: usize,
+    cached: usize,
+    concurrency: usize,
 }
 
 pub fn run(Args { flags }: Args) -> Result<Verdict> {
     let predicted = flags.predict()?;
-    let traced = || predicted.cells.iter().filter_map(|it| Some((it, it.trace.as_ref()?)));
+    let question = &predicted.question;
+    let traced = || predicted.arms.iter().flat_map(Prediction::traces);
+    let mut cells = Vec::new();
+    for arm in &predicted.arms {
+        cells
+            .extend(arm.traces().map(|(it, trace)| Cell::of(question, arm, it.cell.tokens, trace)));
+    }
+    cells.sort_by_key(|cell| cell.tokens);
     let estimate = Estimate {
         parameters: traced().find_map(|(_, trace)| trace.parameters).unwrap_or(0),
         weights_bytes: traced().next().map_or(0, |(_, trace)| trace.weights_bytes),
-        synthetic_weights: predicted.subject.is_synthetic(),
+        synthetic_weights: question.subject.is_synthetic(),
         calibrated: traced()
             .all(|(it, trace)| arms::recorded(it.spec.as_deref()).is_calibrated(trace)),
-        context_tokens: predicted.subject.context(),
-        cells: traced().map(|(it, trace)| Cell::of(&it.cell.arm, it.cell.tokens, trace)).collect(),
-        max_tokens: &predicted.max_tokens,
-        methods: arms::methods(&predicted.cells),
-        warnings: &predicted.warnings,
+        context_tokens: predicted.context(),
+        cells,
+        max_tokens: predicted.longest(),
+        methods: arms::methods(&predicted.cells()),
+        warnings: predicted.warnings(),
+        machine: predicted.arms.iter().find_map(|arm| arm.machine.as_ref()),
+        generate: question.workload.generate,
+        cached: question.workload.cached,
+        concurrency: question.workload.concurrency,
     };
     if flags.json {
         print_json(&estimate)?
     } else {
-        print(&terminal::render(&describe(&estimate, flags.budget).blocks))?
+        print(&terminal::render(&describe(&estimate, predicted.fitting()).blocks))?
     }
     Ok(Verdict::Pass)
 }
 
 type Column = (&'static str, fn(&Cell) -> String);
-const COLUMNS: [Column; 11] = [
+const COLUMNS: [Column; 12] = [
     (">tokens", |cell| count(cell.tokens)),
     ("arm", |cell| cell.arm.into()),
     (">predicted peak", |cell| size(cell.predicted_bytes)),
@@ -118,11 +169,12 @@ const COLUMNS: [Column; 11] = [
         or_absent(Some(cell.scan_workspace_bytes).filter(|&it| it > 0), size)
     }),
     (">runtime", |cell| size(cell.runtime_bytes)),
+    (">footprint", |cell| or_absent(cell.footprint_bytes, size)),
     (">apart, on the host", |cell| or_absent(cell.host_bytes, size)),
     ("largest buffer", |cell| cell.largest_buffer.clone().unwrap_or_default()),
 ];
 
-fn describe(estimate: &Estimate, budget: Option<u64>) -> Document {
+fn describe(estimate: &Estimate, fitting: Vec<Block>) -> Document {
     let rows = estimate.cells.iter().map(|cell| COLUMNS.map(|(_, entry)| entry(cell)).into());
     let mut blocks = vec![
         Block::Paragraph(format!(
@@ -132,10 +184,10 @@ fn describe(estimate: &Estimate, budget: Option<u64>) -> Document {
         )),
         Block::Table(Table::new(&COLUMNS.map(|(header, _)| header), rows).without_absent_columns()),
     ];
-    blocks.extend(dry::longest_prompts(estimate.max_tokens, budget, estimate.context_tokens));
-    let exceeded = estimate
-        .context_tokens
-        .filter(|&context| estimate.cells.iter().any(|cell| cell.tokens > context));
+    blocks.extend(fitting);
+    let exceeded = estimate.context_tokens.filter(|&context| {
+        estimate.cells.iter().any(|cell| cell.tokens + estimate.cached > context)
+    });
     blocks.extend(exceeded.map(|context| {
         Block::Paragraph(format!(
             "Lengths past the model's context of {} tokens cannot be swept.",
@@ -143,7 +195,7 @@ fn describe(estimate: &Estimate, budget: Option<u64>) -> Document {
         ))
     }));
     let mut document = Document { title: String::new(), blocks };
-    document.section("Warnings", [Block::List(estimate.warnings.into())]);
+    document.section("Warnings", [Block::List(estimate.warnings.clone())]);
     document.section("How it was predicted", [Block::List(estimate.methods.clone())]);
     document
 }

@@ -3,7 +3,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 
-use super::dry::{self, Flags, Longest, Predicted};
+use super::dry::{self, Flags, Longest};
 use super::{command_to_repeat, print, print_json};
 use crate::analysis::buffers::Explanation;
 use crate::analysis::{Summary, Verdict, warnings};
@@ -49,24 +49,22 @@ struct Answer<'a> {
     failures: Vec<String>,
     warnings: Vec<String>,
     max_tokens: Longest,
-    #[serde(skip)]
-    context: Option<usize>,
 }
 
 pub fn run(args: Args) -> Result<Verdict> {
     args.out.as_deref().map(writer::refuse_archives).transpose()?;
     if args.dry {
-        let Predicted { subject, cells, max_tokens, warnings } = args.flags.predict()?;
+        let predicted = args.flags.predict()?;
         return show(
             &args,
             &Answer {
-                explanation: &Explanation::of(&cells, &[]),
-                synthetic_weights: subject.is_synthetic(),
+                explanation: &Explanation::of(&predicted.cells(), &[]),
+                synthetic_weights: predicted.question.subject.is_synthetic(),
                 failures: Vec::new(),
-                warnings,
-                max_tokens,
-                context: subject.context(),
+                warnings: predicted.warnings(),
+                max_tokens: predicted.longest(),
             },
+            predicted.fitting(),
         );
     }
     let scratch = tempfile::tempdir().context("cannot make a temporary folder: check TMPDIR")?;
@@ -77,7 +75,7 @@ pub fn run(args: Args) -> Result<Verdict> {
         .longest_prompts
         .iter()
         .zip(&archive.manifest.arms)
-        .filter(|_| args.flags.budget.is_some());
+        .filter(|_| args.flags.circumstances.budget.is_some());
     let longest = reaches.map(|(reach, facts)| {
         let tokens = reach
             .predicted_tokens
@@ -94,9 +92,13 @@ pub fn run(args: Args) -> Result<Verdict> {
         failures: failed.map(|cell| cell.explained()).collect(),
         warnings: warnings::of_arms(&archive.manifest),
         max_tokens: longest.collect(),
-        context: archive.manifest.context_tokens(),
     };
-    show(&args, &answer)
+    let fitting = dry::longest_prompts(
+        &answer.max_tokens,
+        args.flags.circumstances.budget,
+        archive.manifest.context_tokens(),
+    );
+    show(&args, &answer, fitting)
 }
 
 /// A sweep of one sample a cell, with its traced runs.
@@ -105,8 +107,11 @@ fn measure(Args { flags, command, .. }: &Args, folder: &Path) -> Result<Archive>
     let has_no_weights =
         model.is_file() || (!model.exists() && presets::config(&flags.model).is_some());
     ensure!(
-        !is_shape && !has_no_weights && flags.device.is_none(),
-        "a config, --bits, --layers and --device describe a model that cannot be run here: add --dry"
+        !is_shape
+            && !has_no_weights
+            && flags.device.is_none()
+            && flags.circumstances.machine.is_none(),
+        "a config, --bits, --layers, --device and --machine describe what cannot be run here: add --dry"
     );
     let mut plan = Settings::default();
     if !command.is_empty() {
@@ -122,8 +127,9 @@ fn measure(Args { flags, command, .. }: &Args, folder: &Path) -> Result<Archive>
         model: Some((flags.model.clone(), ".".into())),
         tokens: flags.tokens.clone(),
         reps: Some(1),
-        budget_bytes: flags.budget,
-        shared: flags.shared.clone(),
+        generate: flags.circumstances.generate,
+        budget_bytes: flags.circumstances.budget,
+        shared: flags.circumstances.shared.clone(),
         explain: true,
         ..Settings::default()
     };
@@ -134,7 +140,7 @@ fn measure(Args { flags, command, .. }: &Args, folder: &Path) -> Result<Archive>
     Ok(sweep.archive)
 }
 
-fn show(args: &Args, answer: &Answer) -> Result<Verdict> {
+fn show(args: &Args, answer: &Answer, fitting: Vec<Block>) -> Result<Verdict> {
     let subject = if args.command.is_empty() { &args.flags.model } else { &args.command.join(" ") };
     let mut document =
         Document { title: format!("The buffers at the peak of {subject}"), blocks: Vec::new() };
@@ -144,11 +150,7 @@ fn show(args: &Args, answer: &Answer) -> Result<Verdict> {
     ];
     document.blocks.extend(remarks.iter().filter(|it| it.0).map(|it| Block::Subtitle(it.1.into())));
     buffers::add(&mut document, answer.explanation, answer.synthetic_weights);
-    document.blocks.extend(dry::longest_prompts(
-        &answer.max_tokens,
-        args.flags.budget,
-        answer.context,
-    ));
+    document.blocks.extend(fitting);
     document.section("Warnings", [Block::List(answer.warnings.clone())]);
     document.section("Failures", [Block::List(answer.failures.clone())]);
     if args.flags.json {

@@ -7,6 +7,7 @@ mod doctor;
 mod dry;
 mod estimate;
 mod explain;
+mod machines;
 mod merge;
 mod prefill;
 mod report;
@@ -52,6 +53,7 @@ enum Command {
     Verify(verify::Args),
     Estimate(estimate::Args),
     Explain(explain::Args),
+    Machines(machines::Args),
     Synth(synth::Args),
     Report(report::Args),
     Audit(audit::Args),
@@ -73,6 +75,7 @@ pub fn run() -> Result<Verdict> {
         Command::Verify(args) => verify::run(args),
         Command::Estimate(args) => estimate::run(args),
         Command::Explain(args) => explain::run(args),
+        Command::Machines(args) => machines::run(args),
         Command::Synth(args) => synth::run(args),
         Command::Report(args) => report::run(args),
         Command::Audit(args) => audit::run(args),
@@ -140,4 +143,8 @@ fn parse_bits(text: &str) -> Result<usize, String> {
         .ok()
         .filter(|bits| BITS.contains(bits))
         .ok_or(format!("it must be one of {BITS:?}"))
+}
+
+fn parse_group_size(text: &str) -> Result<usize, &'static str> {
+    text.parse().ok().filter(|size| [32, 64, 128].contains(size)).ok_or("it must be 32, 64 or 128")
 }

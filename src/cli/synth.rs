@@ -2,7 +2,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 
-use super::{parse_bits, print};
+use super::{parse_bits, parse_group_size, print};
 use crate::analysis::Verdict;
 use crate::archive::writer;
 use crate::checkpoint::{presets, source, synth};
@@ -20,9 +20,12 @@ pub struct Args {
     /// A new or empty folder
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
-    /// Quantize to N bits in groups of 64, as mlx-lm does
+    /// Quantize to N bits, as mlx-lm does
     #[arg(long, value_name = "N", value_parser = parse_bits)]
     bits: Option<usize>,
+    /// The weights that share a scale [default: 64]
+    #[arg(long, value_name = "N", value_parser = parse_group_size, requires = "bits")]
+    group_size: Option<usize>,
     /// Keep only the first N layers
     #[arg(long, value_name = "N")]
     layers: Option<usize>,
@@ -35,7 +38,8 @@ pub fn run(args: Args) -> Result<Verdict> {
     writer::refuse_archives(&args.out)?;
     let known = Path::new(&args.shape).exists() || presets::config(&args.shape).is_some();
     ensure!(known, "{} is neither a file nor a preset ({})", args.shape, presets::NAMES.join(", "));
-    let config = source::config(&args.shape)?.reshaped(args.layers, args.bits)?;
+    let config = source::config(&args.shape)?
+        .reshaped(args.layers, args.bits.map(|bits| synth::Packing::new(bits, args.group_size)))?;
     interrupt::catch()?;
     let bytes = synth::write(config, args.seed, &args.out)?;
     print(&format!("Wrote {} of synthetic weights to {}", units::size(bytes), args.out.display()))?;

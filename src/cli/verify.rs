@@ -73,6 +73,7 @@ pub fn run(args: Args) -> Result<Verdict> {
                 },
                 python: args.python,
                 no_install: args.no_install,
+                ..Shared::default()
             },
             ..Settings::default()
         };

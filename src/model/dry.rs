@@ -14,14 +14,16 @@ use crate::checkpoint::Checkpoint;
 use crate::engine::cpu::Cpu;
 use crate::engine::mlx::Mlx;
 use crate::engine::{Device, Engine, EngineFacts, EngineKind};
-use crate::predict::Workload;
 use crate::predict::ledger::{Element, Label, Ledger, Purpose};
+use crate::predict::machine::Chip;
+use crate::predict::{Workload, limits};
 use crate::units::MIB;
 
 pub struct DryRun<'a> {
     pub checkpoint: &'a Checkpoint,
     pub builtin: Builtin,
     pub device: Device,
+    pub chip: Chip,
     /// The `cpu` engine's.
     pub threads: usize,
 }
@@ -34,7 +36,7 @@ impl DryRun<'_> {
                 self.run(Cpu::dry(ledger.clone(), self.threads, dtype), &ledger, workload)
             }
             EngineKind::Mlx => {
-                self.run(Mlx::dry(ledger.clone(), self.device, dtype), &ledger, workload)
+                self.run(Mlx::dry(ledger.clone(), self.device, self.chip, dtype), &ledger, workload)
             }
         }?;
         let architecture = &self.checkpoint.architecture;
@@ -52,7 +54,9 @@ impl DryRun<'_> {
             ..Trace::default()
         })?;
         let runtime_bytes = self.runtime(workload.tokens as u64, &trace);
-        Ok(Trace { runtime_bytes, margin_bytes: runtime_bytes, ..trace })
+        let buffer_cache_bytes =
+            trace.buffer_cache_bytes.min(self.builtin.cache_limit_bytes.unwrap_or(u64::MAX));
+        Ok(Trace { runtime_bytes, margin_bytes: runtime_bytes, buffer_cache_bytes, ..trace })
     }
 
     /// A prefill and the last decoding step, which holds as much as any before it.
@@ -60,7 +64,7 @@ impl DryRun<'_> {
         &self,
         engine: impl Engine,
         ledger: &Ledger,
-        Workload { tokens, generate }: Workload,
+        Workload { tokens, generate, .. }: Workload,
     ) -> Result<()> {
         let (model, strategy) = (Model::load(engine, self.checkpoint)?, self.builtin.strategy);
         // An engine may pad or widen what is stored. That counts as working memory.
@@ -102,12 +106,7 @@ impl DryRun<'_> {
                 // The libraries, OpenBLAS's buffers, the allocator's small cache, and a fifth for what
                 // the ledger misses.
                 (EngineKind::Mlx, Device::Cpu) => 96 * MIB + working / 5,
-                // The margin allows a buffer cache as large as what is live, and with it 6.5 arrays of
-                // decay matrices, where another engine's scan held 6.2.
-                (EngineKind::Mlx, Device::Metal) => {
-                    let cache = working.min(self.builtin.cache_limit_bytes.unwrap_or(u64::MAX));
-                    512 * MIB + 5 * scan / 4 + activations / 2 + cache
-                }
+                (EngineKind::Mlx, _) => limits::margin_bytes(trace),
             }
     }
 }

@@ -8,6 +8,7 @@ use ustr::Ustr;
 
 use super::Device;
 use super::ledger::{Book, Label, Ledger, Purpose, Shape, ValueType};
+use super::machine::Chip;
 use super::primitive::Primitive;
 use super::replay::{Graph, Node};
 
@@ -20,7 +21,7 @@ pub struct Step {
     /// Each after those that it needs.
     operations: Vec<Operation>,
     /// The cache's arrays as the step finds them. Any other that no operation makes is a weight.
-    cached: Vec<usize>,
+    cached: Vec<(usize, Purpose)>,
     /// The cache's arrays as it leaves them.
     kept: Vec<(usize, Purpose)>,
     /// What else it evaluates.
@@ -41,10 +42,16 @@ struct Maker {
 #[derive(Deserialize)]
 struct Operation(Ustr, Shape, Vec<usize>, usize, Option<usize>);
 
-pub fn replay(steps: &[Step], device: Device) -> Result<Book> {
-    let (graph, mut cache) = (Graph::new(Ledger::default(), device), Vec::new());
+pub fn replay<'a>(
+    steps: impl Iterator<Item = Option<&'a Step>>,
+    device: Device,
+    chip: Chip,
+) -> Result<Book> {
+    let (graph, mut cache) = (Graph::new(Ledger::default(), device, chip), Vec::new());
     for step in steps {
-        cache = step.play(&graph, cache).context("the exported graph is damaged")?;
+        cache =
+            step.and_then(|it| it.play(&graph, cache)).context("the exported graph is damaged")?;
+        graph.ledger.clear_the_buffer_cache();
     }
     Ok(graph.ledger.close())
 }
@@ -59,8 +66,17 @@ impl Step {
         let mut nodes: Vec<_> = (0..self.arrays.len())
             .map(|array| typed(array).map(|(shape, values)| graph.unlisted(shape, values)))
             .collect::<Option<_>>()?;
-        for (&array, held) in self.cached.iter().zip(cache) {
+        let mut cache = cache.into_iter();
+        for &(array, purpose) in &self.cached {
             let (shape, values) = typed(array)?;
+            let Some(held) = cache.next() else {
+                nodes[array] = graph.filled(
+                    Label { name: "cached from earlier turns", site: None, purpose },
+                    shape,
+                    values,
+                );
+                continue;
+            };
             nodes[array] = match held.label.get().filter(|_| held.shape != *shape) {
                 // It has grown in steps that the export passed over.
                 Some(label) => {

@@ -56,6 +56,9 @@ pub struct Book {
     pub buffers: Vec<(usize, Option<usize>)>,
     /// A buffer's number when it is made, and the negative of that when it is freed.
     pub events: Vec<i64>,
+    /// The counts of events after which MLX's buffer cache is emptied.
+    #[serde(default)]
+    pub clears: Vec<usize>,
 }
 
 #[derive(Clone, Default)]
@@ -171,6 +174,11 @@ impl Ledger {
         let number = book.buffers.len() as i64;
         book.events.push(number);
         Entry { ledger: self.clone(), number }
+    }
+
+    pub fn clear_the_buffer_cache(&self) {
+        let book = &mut self.writing().book;
+        book.clears.push(book.events.len());
     }
 
     /// What the engine has made to hold the weights.

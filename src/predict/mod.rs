@@ -3,6 +3,8 @@
 
 pub mod exported;
 pub mod ledger;
+pub mod limits;
+pub mod machine;
 mod peak;
 pub mod primitive;
 pub mod replay;
@@ -10,7 +12,7 @@ pub mod search;
 mod strides;
 
 use anyhow::Result;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::archive::trace::Trace;
 
@@ -21,12 +23,22 @@ pub struct Workload {
     pub tokens: usize,
     /// The tokens to decode.
     pub generate: usize,
+    /// The tokens that the cache holds from earlier turns.
+    pub cached: usize,
+    /// How many such requests are in flight together.
+    pub concurrency: usize,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Device {
+    #[serde(alias = "CPU")]
     Cpu,
+    #[serde(alias = "Metal")]
     Metal,
+    #[serde(alias = "CUDA")]
+    #[value(skip)]
+    Cuda,
 }
 
 /// Traces one arm on one model's shapes alone, for one workload after another.
@@ -35,6 +47,19 @@ pub type DryRuns<'a> = Box<dyn FnMut(Workload) -> Result<Trace> + 'a>;
 impl Device {
     /// As an engine's facts have it.
     pub fn name(self) -> &'static str {
-        if self == Self::Metal { "Metal" } else { "CPU" }
+        match self {
+            Self::Cpu => "CPU",
+            Self::Metal => "Metal",
+            Self::Cuda => "CUDA",
+        }
+    }
+
+    /// The one whose memory holds a trace's buffers. PyTorch calls Metal MPS.
+    pub fn of(trace: &Trace) -> Self {
+        match trace.engine.device.as_str() {
+            "Metal" | "MPS" => Self::Metal,
+            _ if trace.is_apart_from_the_host() => Self::Cuda,
+            _ => Self::Cpu,
+        }
     }
 }

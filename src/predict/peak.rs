@@ -5,6 +5,7 @@ use std::collections::HashMap;
 
 use anyhow::{Context, Result, ensure};
 
+use super::Device;
 use super::ledger::{Book, Kind, Purpose};
 use crate::archive::trace::{Buffer, Origin, Source, Timeline, Trace};
 
@@ -57,15 +58,48 @@ impl Book {
         let peak = first_highest(&totals).context("it made no buffer")?;
         ensure!(totals[peak] < MOST_BYTES, "the peak is past the limit of 1 EiB");
         let buffers = self.alive_after(&steps[..=peak]);
-        let largest = self.kinds.iter().map(|kind| kind.bytes).max().unwrap_or(0);
+        let largest = self.kinds.iter().zip(&source_of_kind).max_by_key(|(kind, _)| kind.bytes);
+        let largest = largest.filter(|(kind, _)| kind.bytes > facts.largest_buffer_bytes);
+        let name = |(kind, &source): (&Kind, &usize)| {
+            format!("{} {}{:?}", sources[source].origin.words(), kind.dtype, kind.shape)
+        };
+        let keeps_freed_buffers = Device::of(&facts) == Device::Metal;
         Ok(Trace {
-            largest_buffer_bytes: largest.max(facts.largest_buffer_bytes),
+            largest_buffer_bytes: largest
+                .map_or(facts.largest_buffer_bytes, |(kind, _)| kind.bytes),
+            largest_buffer_name: largest.map(name),
+            buffer_cache_bytes: if keeps_freed_buffers {
+                self.most_with_freed_buffers().saturating_sub(totals[peak])
+            } else {
+                0
+            },
             peak_bytes: totals[peak],
             timeline: timeline(&steps, &totals, &sources, &buffers),
             buffers,
             sources,
             ..facts
         })
+    }
+
+    /// MLX keeps a freed buffer, and uses it again only for one of the same size.
+    fn most_with_freed_buffers(&self) -> u64 {
+        let (mut spare, mut held, mut most) = (HashMap::<u64, u64>::new(), 0u64, 0);
+        for (index, event) in self.events.iter().enumerate() {
+            if self.clears.binary_search(&index).is_ok() {
+                held = spare
+                    .drain()
+                    .fold(held, |held, (bytes, count)| held.saturating_sub(bytes * count));
+            }
+            let kind = &self.kinds[self.buffers[event.unsigned_abs() as usize - 1].0];
+            match spare.entry(kind.bytes).or_default() {
+                _ if kind.purpose == Purpose::Weights => {}
+                count if *event < 0 => *count += 1,
+                0 => held = held.saturating_add(kind.bytes),
+                count => *count -= 1,
+            }
+            most = most.max(held);
+        }
+        most
     }
 
     /// With each kind's index among them.

@@ -4,7 +4,10 @@
 //! buffers for themselves.
 
 use super::ledger::{Element, Shape, ValueType};
+use super::machine::Chip;
 use super::{Device, strides};
+
+const SORTED_IN_ONE_BLOCK: usize = 2048;
 
 #[derive(Clone, PartialEq)]
 pub enum Primitive {
@@ -22,7 +25,10 @@ pub enum Primitive {
     Scan,
     Norm,
     Matmul,
+    QuantizedMatmul,
     Convolution,
+    /// Along this axis. A partition is one too.
+    Sort(usize),
     /// Any other, which makes its output and nothing more.
     Kernel,
 }
@@ -43,7 +49,7 @@ const ELEMENTWISE: &str = "Abs Add ArcTan2 AsType BitwiseBinary Ceil Cos Divide 
     Square Subtract Tanh";
 
 impl Primitive {
-    /// By its name in an exported graph. Only a transposition has `axes`.
+    /// By its name in an exported graph. Only a transposition and a sort have `axes`.
     pub fn named(name: &str, axes: Shape) -> Self {
         match name {
             "Reshape" | "Flatten" | "Unflatten" | "ExpandDims" | "Squeeze" => Self::Reshape,
@@ -59,6 +65,10 @@ impl Primitive {
             }
             "Scan" => Self::Scan,
             "Matmul" => Self::Matmul,
+            "QuantizedMatmul" | "GatherQMM" => Self::QuantizedMatmul,
+            "Sort" | "ArgSort" | "Partition" | "ArgPartition" => {
+                Self::Sort(axes.first().copied().unwrap_or(0))
+            }
             "Convolution" => Self::Convolution,
             _ if ELEMENTWISE.split(' ').any(|it| it == name) => Self::Elementwise,
             _ => Self::Kernel,
@@ -112,6 +122,7 @@ impl Primitive {
     pub fn scratch(
         &self,
         device: Device,
+        chip: Chip,
         inputs: &[Operand],
         shape: &Shape,
         values: ValueType,
@@ -125,7 +136,25 @@ impl Primitive {
                     let matrix = &input.shape[input.shape.len() - 2..];
                     (shape[..shape.len() - 2].iter().chain(matrix).copied().collect(), input.values)
                 };
-                copied.map(copy).collect()
+                let splits = device == Device::Metal && chip.has_matrix_units();
+                let partial_sums =
+                    split_along_k(inputs, shape).filter(|_| splits).map(|it| wide(&it));
+                copied.map(copy).chain(partial_sums).collect()
+            }
+            (Self::QuantizedMatmul, ..) => {
+                inputs.iter().filter(|it| !it.has_whole_rows(2)).map(Operand::copy).collect()
+            }
+            (Self::Convolution, Device::Metal, _) => inputs
+                .iter()
+                .filter(|it| !it.has_whole_rows(usize::MAX))
+                .map(Operand::copy)
+                .collect(),
+            // It merges blocks back and forth between two copies of the values and of their indices.
+            (Self::Sort(axis), Device::Metal, [input])
+                if input.shape.get(*axis) > Some(&SORTED_IN_ONE_BLOCK) =>
+            {
+                let indices = (Shape::from(input.shape), Element::U32.into());
+                vec![input.copy(), input.copy(), indices.clone(), indices]
             }
             // The CPU device has no kernel for the norm, and takes its squares in f32.
             (Self::Norm, Device::Cpu, _) => vec![wide(shape); 1 + 2 * half],
@@ -139,16 +168,40 @@ impl Primitive {
     }
 }
 
+/// The shape of the partial sums of one product whose inner size is long enough to be split.
+fn split_along_k(inputs: &[Operand], shape: &[usize]) -> Option<[usize; 3]> {
+    let ([left, right], [.., cols]) = (inputs, shape) else { return None };
+    let (inner, rows) = (*left.shape.last()?, shape.iter().product::<usize>() / cols.max(&1));
+    let is_one_matrix = right
+        .shape
+        .iter()
+        .zip(right.strides)
+        .rev()
+        .skip(2)
+        .all(|(&size, &stride)| size == 1 || stride == 0);
+    (is_one_matrix && rows > 1 && inner >= 3 * rows.max(*cols))
+        .then(|| [inner.div_ceil(4096).max(2), rows, *cols])
+}
+
 impl Operand<'_> {
+    fn copy(&self) -> (Shape, ValueType) {
+        (self.shape.into(), self.values)
+    }
+
+    /// Whether its last `axes` are laid out row after row.
+    fn has_whole_rows(&self, axes: usize) -> bool {
+        let first = self.shape.len().saturating_sub(axes);
+        self.strides.contains(&0)
+            || strides::is_row_major(&self.shape[first..], &self.strides[first..])
+    }
+
     fn suits_a_product(&self, device: Device) -> bool {
         let ([.., rows, cols], [.., row_stride, col_stride]) = (self.shape, self.strides) else {
             return true;
         };
         match device {
-            Device::Cpu => {
-                (row_stride, *col_stride) == (cols, 1) || (*row_stride, col_stride) == (1, rows)
-            }
             Device::Metal => *row_stride == 1 || *col_stride == 1,
+            _ => (row_stride, *col_stride) == (cols, 1) || (*row_stride, col_stride) == (1, rows),
         }
     }
 }

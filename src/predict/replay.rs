@@ -11,20 +11,20 @@ use std::rc::Rc;
 use smallvec::SmallVec;
 
 use super::ledger::{Entry, Label, Ledger, Purpose, Shape, ValueType, bytes_of};
+use super::machine::Chip;
 use super::primitive::{Operand, Primitive};
 use super::{Device, strides};
 
 /// The scheduler's limits: the width of its search, and the batches that the device may owe.
 const SEARCH_WIDTH: usize = 20;
 const BATCHES_IN_FLIGHT: usize = 10;
-/// A batch ends after this many operations or, on Metal, this many elements read.
+/// The operations after which a batch ends. On Metal that depends on the chip.
 const CPU_BATCH: usize = 5;
-const METAL_BATCH: usize = 50;
-const METAL_BATCH_ELEMENTS: usize = 50 << 20;
 
 pub struct Graph {
     pub ledger: Ledger,
     device: Device,
+    chip: Chip,
     buffers_made: Cell<usize>,
 }
 
@@ -71,8 +71,8 @@ struct Batches {
 }
 
 impl Graph {
-    pub fn new(ledger: Ledger, device: Device) -> Rc<Self> {
-        Rc::new(Self { ledger, device, buffers_made: Cell::default() })
+    pub fn new(ledger: Ledger, device: Device, chip: Chip) -> Rc<Self> {
+        Rc::new(Self { ledger, device, chip, buffers_made: Cell::default() })
     }
 
     /// An array that holds its values from the start.
@@ -133,7 +133,7 @@ impl Graph {
         let mut batches = Batches::default();
         for node in schedule(&root).into_iter().rev() {
             let is_kernel = self.run(&node, &mut batches);
-            batches.count(self.device, is_kernel);
+            batches.count(self, is_kernel);
         }
     }
 
@@ -162,7 +162,7 @@ impl Graph {
                 node.storage.replace(Storage { buffers: buffers_of(&inputs[0]), strides });
                 return Some(false);
             }
-            primitive.scratch(self.device, &operands, &node.shape, node.values)
+            primitive.scratch(self.device, self.chip, &operands, &node.shape, node.values)
         };
         let label = node.label.get()?;
         if label.site.is_some() {
@@ -294,13 +294,13 @@ impl Batches {
     }
 
     /// Ends the open batch if this operation fills it. On the CPU, a view counts as one too.
-    fn count(&mut self, device: Device, is_kernel: Option<bool>) {
+    fn count(&mut self, &Graph { device, chip, .. }: &Graph, is_kernel: Option<bool>) {
         let Some(is_kernel) = is_kernel else { return };
         self.operations += usize::from(is_kernel || device == Device::Cpu);
         let elements = self.elements.iter().fold(0, |all, (_, count)| count.saturating_add(all));
         let is_full = match device {
-            Device::Cpu => self.operations >= CPU_BATCH,
-            Device::Metal => self.operations > METAL_BATCH || elements > METAL_BATCH_ELEMENTS,
+            Device::Metal => self.operations.max(elements >> 20) > chip.command_buffer_size(),
+            _ => self.operations >= CPU_BATCH,
         };
         if is_full {
             self.in_flight.push_back(std::mem::take(&mut self.open));

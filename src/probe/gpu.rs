@@ -105,3 +105,17 @@ fn has_a_gpu_open(pid: Pid) -> bool {
     let mut targets = descriptors.filter_map(|descriptor| fs::read_link(descriptor.path()).ok());
     targets.any(|target| DEVICE_FILES.iter().any(|file| target == Path::new(file)))
 }
+
+pub struct Card {
+    pub total_bytes: u64,
+    pub free_bytes: u64,
+    /// 89 for compute capability 8.9.
+    pub capability: Option<i32>,
+}
+
+pub fn first_card() -> Option<Card> {
+    let device = NVML.as_ref()?.device_by_index(0).ok()?;
+    let memory = device.memory_info().ok()?;
+    let capability = device.cuda_compute_capability().ok().map(|it| 10 * it.major + it.minor);
+    Some(Card { total_bytes: memory.total, free_bytes: memory.free, capability })
+}

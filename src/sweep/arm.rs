@@ -90,6 +90,9 @@ impl ArmSettings {
         let mut arm = spec
             .as_ref()
             .map_or(Ok(Box::new(Own) as _), |spec| arms::read(spec, &settings.shared))?;
+        if spec.is_none() {
+            settings.shared.load.refuse()?;
+        }
         let check_out = |it: &RevisionSettings| {
             it.check_out(&settings.base, &self.plan.env, settings.checkouts.as_deref())
         };

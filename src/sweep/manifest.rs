@@ -16,12 +16,14 @@ use crate::archive::manifest::{LedgerPeak, Manifest, ModelFacts, ModelShape};
 use crate::archive::plan::{Case, Plan};
 use crate::archive::trace::Purpose;
 use crate::archive::{FORMAT, VERSION};
+use crate::arms::Load;
 use crate::arms::subject::Subject;
 use crate::checkpoint::{self, Checkpoint};
-use crate::predict::Workload;
-use crate::predict::search::Limits;
+use crate::predict::limits::{Limits, footprint_bytes};
+use crate::predict::machine::Machine;
+use crate::predict::{Workload, search};
 use crate::probe::host;
-use crate::{files, prompt};
+use crate::{files, prompt, units};
 
 /// `command` is the command line that repeats the sweep.
 pub fn gather(
@@ -32,6 +34,14 @@ pub fn gather(
     command: &[String],
 ) -> Result<Manifest> {
     let runner = &setup.runner;
+    let Workload { cached, concurrency, .. } = settings.shared.load.workload(0, 0);
+    for arm in setup.arms.iter_mut().filter(|_| cached > 0 || concurrency > 1) {
+        arm.facts.remarks.push(format!(
+            "a sample is {} with {} in the cache, which the load phase puts there",
+            units::counted(concurrency, "request"),
+            units::tokens(cached)
+        ));
+    }
     for (arm, model) in setup.arms.iter_mut().zip(setup.model.iter().cycle()) {
         // An arm whose markers are checked against the model's shape must have its dry runs too.
         let is_required = arm.plan.builtin().is_some();
@@ -42,7 +52,7 @@ pub fn gather(
         // The search for the longest prompt costs an outside engine many seconds.
         let search_within =
             (is_required || plan.budget_bytes.is_some()).then_some(runner.budget_bytes);
-        match add_dry_runs(arm, &model.subject, &plan, search_within) {
+        match add_dry_runs(arm, &model.subject, &plan, settings.shared.load, search_within) {
             Err(error) if is_required => return Err(error),
             Err(error) => arm.facts.remarks.push(format!(
                 "its dry run failed, so it is admitted as any command is: {error:#}"
@@ -72,30 +82,40 @@ fn add_dry_runs(
     arm: &mut ReadyArm,
     subject: &Subject,
     plan: &Plan,
+    load: Load,
     search_within: Option<u64>,
 ) -> Result<()> {
     let (mut dry_runs, cases) = (arm.arm.dry_runs(subject, &arm.place)?, plan.cases());
-    let workload =
-        |case: &Case| Workload { tokens: case.tokens, generate: arm.plan.generate(case) };
+    let workload = |case: &Case| load.workload(case.tokens, arm.plan.generate(case));
     arm.dry_traces = cases.iter().map(|case| dry_runs(workload(case))).collect::<Result<_>>()?;
     arm.facts.add_remarks_of(&arm.dry_traces);
     // The budget guards the host, and says nothing about what fits on a GPU.
     if arm.dry_traces.iter().any(|trace| trace.is_apart_from_the_host()) {
         return Ok(());
     }
-    let facts = &mut arm.facts;
+    let (facts, first) = (&mut arm.facts, workload(&cases[0]));
+    let machine = facts.engine.as_ref().and_then(Machine::as_reported_by);
     for trace in &arm.dry_traces {
-        facts.estimated_bytes.push(trace.predicted_bytes());
+        facts.estimated_bytes.push(footprint_bytes(trace, machine.as_ref()));
         facts.ledgers.push(LedgerPeak {
             allocator_bytes: trace.allocator_bytes(),
             kv_cache_bytes: trace.bytes_for(Purpose::KvCache),
             largest_buffer_bytes: trace.largest_buffer_bytes,
         });
     }
-    let limits = search_within.map(|budget| Limits::of(budget, facts.engine.as_ref()));
-    let longest =
-        limits.map(|it| it.longest_prompt(&mut dry_runs, workload(&cases[0]), subject.context()));
-    facts.longest_fitting_tokens = longest.transpose()?;
+    if let Some(limits) =
+        search_within.and_then(|budget| Limits::of(Some(budget), machine.as_ref()))
+    {
+        // A sweep's budget is for the whole process.
+        let excess = |tokens| {
+            let trace = dry_runs(Workload { tokens, ..first })?;
+            Ok(limits
+                .excess(&trace)
+                .max(footprint_bytes(&trace, machine.as_ref()) as f64 - limits.memory_bytes as f64))
+        };
+        facts.longest_fitting_tokens =
+            Some(search::longest_prompt(excess, subject.context(), arm.arm.stride())?);
+    }
     Ok(())
 }
 

@@ -92,7 +92,7 @@ impl Settings {
             shared: Shared {
                 tuning: self.shared.tuning.or(plan.shared.tuning),
                 python: self.shared.python.map(here).or(plan.shared.python),
-                no_install: self.shared.no_install,
+                ..self.shared
             },
             parameters,
             arms: picked,

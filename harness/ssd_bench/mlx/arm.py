@@ -1,14 +1,21 @@
 """The `mlx-lm` arm: one sample, or dry runs from the config alone."""
 
 import argparse
+import gc
 import inspect
 import os
+import re
+import signal
+import sys
+import types
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import mlx.core as mx
 
-from .. import ledger, protocol
+from .. import formats, ledger, protocol
+from .caches import NOT_QUANTIZED
 from .tracer import MLX_FOLDER, Recorder
 
 NO_SCAN = "`chunk` does nothing, since the model ran no Mamba-2 scan in blocks"
@@ -77,17 +84,27 @@ def measure(args: argparse.Namespace) -> None:
     from mlx_lm.generate import generate_step, wired_limit
     from mlx_lm.models.cache import make_prompt_cache
 
+    from .batch import Batch
+
+    # Metal can leave the memory of a process that is killed wired, so this one unwires it first.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+
     model, markers = load(args), protocol.Markers()
     remarks = follow_scans(args.chunk, markers.add)
     last_logits: list[mx.array] = []
     weights = [array for _, array in tree_flatten(model.parameters())]
     floats = max((it for it in weights if it.dtype in DTYPES.values()), key=lambda it: it.size)
     options = {"prefill_step_size": args.step} if args.step else {}
+    quantizing = {"kv_bits": args.kv_bits} | (
+        {} if args.kv_start is None else {"quantized_kv_start": args.kv_start}
+    )
     cache, fed = make_prompt_cache(model), list[int]()
 
     def call(ids: mx.array, cache: Any) -> mx.array:
         logits = model(ids, cache=cache)
         fed.append(logits.shape[1])
+        if len(ids) > 1:
+            markers.add(f"a batch of {len(ids)} ran")
         # mlx-lm evaluates only the cache, until the last token.
         if args.logits == "all":
             mx.eval(logits, [layer.state for layer in cache])
@@ -98,25 +115,44 @@ def measure(args: argparse.Namespace) -> None:
         last_logits[:] = [logits]
         return logits
 
-    def feed(ids: list[int]) -> mx.array:
+    def feed_one(ids: list[int]) -> mx.array:
         steps = generate_step(
             mx.array(ids),
             call,
             max_tokens=0,
             prompt_cache=cache,
             logits_processors=[keep_logits],
-            **options,
+            **options | quantizing,
         )
         list(steps)
+        if any(hasattr(layer, "bits") for layer in cache):
+            markers.add(f"the cache was quantized to {args.kv_bits} bits")
+        return last_logits[0][0]
+
+    vars(call)["make_cache"] = lambda: make_prompt_cache(model)
+    batch = Batch(call, args.concurrency, options) if args.concurrency > 1 else None
+
+    def feed(ids: list[int]) -> mx.array:
+        logits = batch.feed(ids) if batch else feed_one(ids)
+        if args.kv_bits and len(ids) > 1 and not any(hasattr(layer, "bits") for layer in cache):
+            markers.remark(NOT_QUANTIZED)
         markers.add(f"mlx-lm {mlx_lm.__version__} prefilled")
         if "the head ran on every position" not in markers.seen and fed[-1] == 1:
             markers.add("the head ran on the last position")
         for remark in remarks():
             markers.remark(remark)
-        return last_logits[0][0]
+        return logits
 
     device = "Metal" if mx.default_device() == mx.gpu else "CPU"
     with wired_limit(model):
+        if args.cached:
+            feed_one(protocol.history(args))
+            markers.add(f"the cache held {args.cached} tokens")
+            if batch:
+                batch.hold(cache.copy())
+                cache.clear()
+            # That was an earlier turn's work.
+            mx.reset_peak_memory()
         protocol.run_sample(
             args,
             phases,
@@ -127,30 +163,72 @@ def measure(args: argparse.Namespace) -> None:
         )
 
 
+class Hollow(types.ModuleType):
+    """Stands in for a module of which only the names of classes are needed."""
+
+    def __getattr__(self, name: str) -> type:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return type(name, (), {})
+
+
+def import_without_tokenizers() -> None:
+    """They and the hub's client take most of the time, and no memory that Metal counts."""
+    unused = ("transformers", "huggingface_hub", "mlx_lm.tokenizer_utils")
+    sys.modules.update({name: Hollow(name) for name in unused})
+    import mlx_lm  # noqa: F401
+
+    del sys.modules["transformers"], sys.modules["huggingface_hub"]
+
+
 def prepare_dry_runs(args: argparse.Namespace) -> Any:
     on_metal = args.device == "metal" or (args.device is None and mx.metal.is_available())
     recorder = Recorder(on_metal)
+    # Tracing makes millions of small objects and few cycles.
+    gc.set_threshold(1_000_000)
+    if on_metal:
+        import_without_tokenizers()
     from . import dry, weights
 
-    recorder.stand_in_for_kernels()
+    generation = re.search(r"M(\d+)", args.chip)
+    recorder.stand_in_for_kernels(args.mlx, int(generation[1]) if generation else 0)
     remarks = follow_scans(args.chunk, lambda _: None)
-    if any(args.model.glob("model*.safetensors")) and not args.bits:
-        model = load(args, lazy=True)
+    config, has_headers = (
+        formats.read_config(args.model),
+        any(args.model.glob("model*.safetensors")),
+    )
+    if has_headers and not args.bits:
+        with mock.patch.object(mx, "eval"):
+            model, source = load(args, lazy=True), "as the checkpoint's headers have them"
     else:
-        model = weights.build(args.model, args.bits, DTYPES.get(args.dtype))
-    return dry.DryRuns(recorder, model, args, remarks).trace
+        model = weights.build(args.model, args.bits, args.group_size, DTYPES.get(args.dtype))
+        source = "supposed from the config"
+    weights.refuse_ignored_settings(model, config)
+    assumed = [f"weights in {weights.describe(model)}, {source}"]
+    assumed += [f"the kernels of MLX {args.mlx} on an {args.chip}"] * on_metal
+    facts = {
+        "assumptions": assumed,
+        "context_tokens": formats.setting(config, formats.CONTEXT_KEYS),
+    }
+    return dry.DryRuns(recorder, model, args, facts, remarks).trace
 
 
 def main(words: list[str] | None = None) -> None:
     flags = protocol.parser(__doc__)
     flags.add_argument("--chunk", type=int, help="tokens in a block of the Mamba-2 scan")
     flags.add_argument("--device", choices=["cpu", "metal"], help="the one that a dry run is for")
+    flags.add_argument("--mlx", default=mx.__version__, help="whose kernels a dry run supposes")
     flags.add_argument("--bits", type=int, help="quantize a dry run's weights")
+    flags.add_argument("--group-size", type=int)
+    flags.add_argument("--kv-bits", type=int)
+    flags.add_argument("--kv-start", type=int, help="tokens from which the cache is quantized")
     args = protocol.arm_flags(flags, words)
     if args.dtype == "f32":
         # From M5 on, MLX would round the inputs of f32 products to TF32.
         os.environ.setdefault("MLX_ENABLE_TF32", "0")
     if args.dry:
         ledger.serve(lambda: prepare_dry_runs(args), MLX_FOLDER)
+        # Python would take seconds to free its graphs one by one.
+        os._exit(0)
     else:
         measure(args)

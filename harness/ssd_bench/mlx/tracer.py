@@ -1,5 +1,7 @@
 """Lists the operations of a lazy MLX computation, each with the line that asked for it."""
 
+import functools
+import inspect
 import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,15 +9,13 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from ..ledger import Place, caller, dtype_name, site
+from . import kernels
 
 MLX_FOLDER = os.path.dirname(mx.__file__)
 OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()
 OTHER_SPECIALS = "neg invert abs lt le gt ge eq ne getitem setitem".split()
 SPECIALS = [f"{side}{name}" for name in OPERATORS for side in ("", "r", "i")] + OTHER_SPECIALS
 NOT_OPERATIONS = ("eval", "async_eval", "compile", "export_function")
-# The head sizes for which Metal fuses attention: over a prompt, and for up to eight queries.
-FUSED_HEAD_SIZES = (64, 80, 128)
-FUSED_HEAD_SIZES_IN_DECODING = (64, 96, 128, 256)
 # Of a loop over tokens, this many are traced. The others add only their outputs.
 TRACED_TOKENS = 20
 same_array = mx.array.astype
@@ -72,7 +72,7 @@ class Recorder:
                     self.made.append((same_array(array, array.dtype), self.maker()))
             return result
 
-        return noted
+        return functools.wraps(function)(noted)
 
     def maker(self) -> Maker:
         frame = caller(MLX_FOLDER)
@@ -118,12 +118,22 @@ class Recorder:
         self.kernel = None
         return result
 
-    def stand_in_for_kernels(self) -> None:
+    def stand_in_for_kernels(self, mlx_version: str, chip_generation: int) -> None:
         """It must come after `mlx_lm` is imported, and before any of its models is."""
 
         def like_its_input(kernel: str) -> Callable[..., mx.array]:
             return lambda x, *rest, **_: self.stand_in(kernel, x.shape, x.dtype, [x, *rest])
 
+        def dequantize(*args: Any, **options: Any) -> mx.array:
+            result = unpack(*args, **options)
+            # The export has no name for a step of the formats with floating-point codes.
+            if self.on_metal or options.get("mode", "affine") != "affine":
+                return self.stand_in(
+                    "Custom", result.shape, result.dtype, [*args, *options.values()]
+                )
+            return result
+
+        unpack, mx.dequantize = inspect.unwrap(mx.dequantize), dequantize
         mx.contiguous = like_its_input("Contiguous")
         mx.metal.is_available = lambda: self.on_metal
         mx.default_device = lambda: mx.gpu if self.on_metal else mx.cpu
@@ -136,10 +146,19 @@ class Recorder:
         unfused = mx.fast.scaled_dot_product_attention
 
         def attention(q: mx.array, k: mx.array, v: mx.array, **options: Any) -> mx.array:
-            sizes = FUSED_HEAD_SIZES if q.shape[2] > 8 else FUSED_HEAD_SIZES_IN_DECODING
-            if q.shape[3] not in sizes or q.shape[3] != v.shape[3]:
+            asked = kernels.Attention(
+                heads=(q.shape[3], v.shape[3]),
+                queries=q.shape[2],
+                keys=k.shape[2],
+                queries_to_a_key=q.shape[1] // k.shape[1],
+                is_causal=isinstance(options.get("mask"), str),
+                is_f32=q.dtype == mx.float32,
+                generation=chip_generation,
+            )
+            if not kernels.is_fused(asked, mlx_version):
                 return unfused(q, k, v, **options)
-            return self.stand_in("Attention", q.shape, q.dtype, [q, k, v, *options.values()])
+            shape = (*q.shape[:3], v.shape[3])
+            return self.stand_in("Attention", shape, q.dtype, [q, k, v, *options.values()])
 
         def run_kernel(inputs: Any, output_shapes: Any, output_dtypes: Any, **_: Any) -> Any:
             outputs: list[mx.array] = []
@@ -157,10 +176,13 @@ class Recorder:
         loop = gated_delta.gated_delta_ops
 
         def shortened(q: Any, k: Any, v: Any, g: Any, beta: Any, state: Any, mask: Any) -> Any:
-            if q.shape[1] <= TRACED_TOKENS or mask is not None:
+            if q.shape[1] <= TRACED_TOKENS:
                 return loop(q, k, v, g, beta, state, mask)
             q, k = (mx.repeat(it, v.shape[2] // it.shape[2], -2) for it in (q, k))
-            y, state = loop(*(it[:, -TRACED_TOKENS:] for it in (q, k, v, g, beta)), state)
+            last_of_mask = None if mask is None else mask[:, -TRACED_TOKENS:]
+            y, state = loop(
+                *(it[:, -TRACED_TOKENS:] for it in (q, k, v, g, beta)), state, last_of_mask
+            )
             earlier = self.stand_in("Custom", v[:, TRACED_TOKENS:].shape, y.dtype, [q, k, v])
             return mx.concatenate([earlier, y], axis=1), state
 
@@ -181,9 +203,10 @@ class Recorder:
 
         def numbered(arrays: list[Any]) -> list[int]:
             for name, shape, dtype in arrays:
-                if numbers.setdefault(name, len(numbers)) == len(graph.arrays):
+                if name not in numbers:
+                    numbers[name] = len(numbers)
                     graph.arrays.append((shape, dtype_name(dtype), dtype.size))
-            return [numbers[name] for name, *_ in arrays]
+            return [numbers[array[0]] for array in arrays]
 
         mx.export_function(entries.append, with_every_array, *inputs)
         for entry in entries:
@@ -207,6 +230,8 @@ class Recorder:
             if name == "Depends" and maker and maker.kernel:
                 name, taken = maker.kernel, taken[1:]
             axes = entry["arguments"][0] if name == "Transpose" else []
+            if name in ("Sort", "ArgSort", "Partition", "ArgPartition"):
+                axes = entry["arguments"][-1:]
             index = indices.setdefault(maker, len(indices)) if maker else None
             graph.operations.extend((name, axes, taken, output, index) for output in given)
         graph.makers.extend(maker._asdict() for maker in indices)

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 import transformers
 
-from .. import ledger, protocol
+from .. import formats, ledger, protocol
 from ..ledger import Answer, Workload, dtype_name
 from . import checkpoint, dry
-from .tracer import TORCH_FOLDER, Tracer, weights_of
+from .tracer import TORCH_FOLDER, Tracer, tensors_in
 
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
@@ -31,8 +31,8 @@ RELEASE = f"transformers {transformers.__version__}"
 class Session:
     """Calls the model as `generate` does: with a cache, and for the last position's logits."""
 
-    def __init__(self, model: Any, args: argparse.Namespace) -> None:
-        self.model, self.step = model, args.step
+    def __init__(self, model: Any, args: argparse.Namespace, rows: int) -> None:
+        self.model, self.step, self.rows = model, args.step, rows
         accepted = inspect.signature(model.forward).parameters
         self.cache_name = next((name for name in CACHE_NAMES if name in accepted), None)
         self.options: dict[str, object] = {"use_cache": True} if self.cache_name else {}
@@ -49,7 +49,10 @@ class Session:
         return logits
 
     def feed_step(self, ids: list[int]) -> torch.Tensor:
-        output = self.model(input_ids=torch.tensor([ids]).to(self.model.device), **self.options)
+        output = self.model(
+            input_ids=torch.tensor([ids]).to(self.model.device).expand(self.rows, -1),
+            **self.options,
+        )
         if self.cache_name:
             self.options[self.cache_name] = output[self.cache_name]
         self.fed_tokens += len(ids)
@@ -66,12 +69,29 @@ def engine_facts(device: str) -> dict[str, str]:
     return {"name": "transformers", "version": transformers.__version__, "device": device.upper()}
 
 
+def read_config(folder: Path, args: argparse.Namespace) -> Any:
+    return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=args.trust_remote_code)
+
+
+def has_a_text_class(config: Any) -> bool:
+    """One that also sees images may have none, and is then run without its vision tower."""
+    is_known = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return is_known or config.get_text_config() is config or hasattr(config, "auto_map")
+
+
 def load(args: argparse.Namespace, scratch: Path) -> Any:
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        checkpoint.prepare(args.model, scratch),
-        dtype=DTYPES.get(args.dtype, "auto"),
-        **options_of(args),
+    folder = checkpoint.prepare(args.model, scratch)
+    is_text_model = has_a_text_class(read_config(folder, args))
+    kind = (
+        transformers.AutoModelForCausalLM
+        if is_text_model
+        else transformers.AutoModelForImageTextToText
     )
+    model = kind.from_pretrained(folder, dtype=DTYPES.get(args.dtype, "auto"), **options_of(args))
+    if not is_text_model:
+        for name, part in list(model.base_model.named_children()):
+            if part is not model.get_decoder():
+                setattr(model.base_model, name, None)
     # Weights are mapped, and would otherwise first count when the prefill reads them.
     for weight in model.parameters():
         torch.empty(0, dtype=torch.uint8).set_(weight.untyped_storage())[::PAGE_BYTES].sum()
@@ -118,6 +138,8 @@ def mark_what_runs(model: Any, args: argparse.Namespace) -> None:
     def after_a_call(_model: Any, _args: Any, kwargs: dict[str, Any], output: Any) -> None:
         fed, positions = kwargs["input_ids"].shape[1], output.logits.shape[1]
         markers.add(f"{RELEASE} prefilled")
+        if len(output.logits) > 1:
+            markers.add(f"a batch of {len(output.logits)} ran")
         if positions == fed and (fed > 1 or "logits_to_keep" not in kwargs):
             markers.add("the head ran on every position")
         else:
@@ -130,7 +152,12 @@ def measure(args: argparse.Namespace, scratch: Path) -> None:
     phases = protocol.Phases()
     model = load(args, scratch)
     mark_what_runs(model, args)
-    session = Session(model, args)
+    session = Session(model, args, args.concurrency)
+    if args.cached:
+        session.feed(protocol.history(args))
+        protocol.emit("marker", text=f"the cache held {args.cached} tokens")
+        if model.device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(model.device)
 
     def device_peak() -> dict[str, int]:
         if model.device.type != "cuda":
@@ -143,7 +170,7 @@ def measure(args: argparse.Namespace, scratch: Path) -> None:
         lambda ids: session.feed(ids).cpu(),
         device_peak,
         dtype=dtype_name(model.dtype),
-        weights_bytes=sum(weights_of(model).values()),
+        weights_bytes=stored_bytes(model),
         engine=engine_facts(model.device.type),
     )
 
@@ -152,14 +179,19 @@ def traced(
     tracer: Tracer,
     model: Any,
     args: argparse.Namespace,
+    rows: int,
+    history: list[int],
     ids: list[int],
     steps: list[int],
-    runtime_bytes: int,
+    **facts: object,
 ) -> Answer:
     """A prefill, and decoding `steps` of so many tokens. Only the last is kept whole."""
-    session = Session(model, args)
+    session = Session(model, args, rows)
     try:
         with tracer:
+            if history:
+                session.feed(history)
+                tracer.ledger.keep_net_effect(0)
             session.feed(ids)
             start = len(tracer.ledger.events)
             for tokens in steps[:-1]:
@@ -172,31 +204,47 @@ def traced(
         tracer.remove_hooks()
     return tracer.ledger.answer(
         engine=engine_facts(torch.device(args.device).type),
-        weights_bytes=sum(weights_of(model).values()),
         parameters=sum(weight.numel() for weight in model.parameters()),
         vocabulary=model.config.get_text_config().vocab_size,
-        runtime_bytes=runtime_bytes,
         remarks=remarks_on(model, args),
+        **{"weights_bytes": stored_bytes(model)} | facts,
     )
+
+
+def stored_bytes(model: torch.nn.Module) -> int:
+    """Without the few values that a model computes as it loads, such as its rotary frequencies."""
+    storages = (it.untyped_storage() for it in tensors_in(list(model.state_dict().values())))
+    return sum({storage._cdata: storage.nbytes() for storage in storages}.values())
 
 
 def prepare_dry_runs(args: argparse.Namespace, scratch: Path) -> Callable[[Workload], Answer]:
     folder = checkpoint.prepare(args.model, scratch, weights=False)
-    config = transformers.AutoConfig.from_pretrained(
-        folder, trust_remote_code=args.trust_remote_code
-    )
-    quantization = vars(config).pop("quantization_config", None)
-    is_expanded = not quantization or quantization.get("quant_method") in EXPANDED_FORMATS
-    if not is_expanded or (folder / "hf_quant_config.json").exists():
-        raise SystemExit("its weights are quantized: give the config of the unquantized model")
+    config, quantization = read_config(folder, args), formats.quantization_of(folder)
+    method = quantization.get("quant_method")
+    if quantization and method not in EXPANDED_FORMATS:
+        raise SystemExit(f"its weights are in {method}: give the config of the unquantized model")
+    for level in (config, config.get_text_config()):
+        vars(level).pop("quantization_config", None)
     unstated = torch.bfloat16 if quantization else torch.float32
     stated = config.dtype or config.get_text_config().dtype or unstated
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(
-            config, dtype=DTYPES.get(args.dtype, stated), **options_of(args)
+            config if has_a_text_class(config) else config.get_text_config(),
+            dtype=DTYPES.get(args.dtype, stated),
+            **options_of(args),
         ).eval()
-    dry.fuse_attention(torch.device(args.device).type)
-    runtime_bytes = ledger.own_memory()
+    device = torch.device(args.device).type
+    dry.fuse_attention(device)
+    weights_bytes, assumed = stored_bytes(model), dtype_name(model.dtype)
+    if method == "fp8" and device == "cuda" and dry.keeps_fp8(args.chip):
+        weights_bytes -= dry.saved_by_fp8(model, quantization)
+        assumed = f"FP8, as GPUs from the RTX 40 series on keep them, and {assumed}"
+    facts = {
+        "runtime_bytes": ledger.own_memory(),
+        "weights_bytes": weights_bytes,
+        "assumptions": [f"the text model's weights in {assumed}, supposed from the config"],
+        "context_tokens": getattr(config.get_text_config(), "max_position_embeddings", None),
+    }
 
     def dry_run(workload: Workload) -> Answer:
         tracer = dry.DryTracer()
@@ -205,7 +253,8 @@ def prepare_dry_runs(args: argparse.Namespace, scratch: Path) -> Callable[[Workl
         between = max(0, workload.generate - 2)
         steps = [between - 1, 1] if between > LONG_REPLY else [between] * (between > 0)
         steps += [1] * (workload.generate > 1)
-        return traced(tracer, model, args, [0] * workload.tokens, steps, runtime_bytes)
+        history, ids = [0] * workload.cached, [0] * workload.tokens
+        return traced(tracer, model, args, workload.concurrency, history, ids, steps, **facts)
 
     return dry_run
 
@@ -223,7 +272,17 @@ def main() -> None:
         elif traces := os.environ.get("SSD_BENCH_TRACES"):
             runtime_bytes, ids = ledger.own_memory(), json.loads(args.token_ids.read_text())
             model = load(args, scratch)
-            answer = traced(Tracer(), model, args, ids, [1] * (args.generate - 1), runtime_bytes)
+            steps, history = [1] * (args.generate - 1), protocol.history(args)
+            answer = traced(
+                Tracer(),
+                model,
+                args,
+                args.concurrency,
+                history,
+                ids,
+                steps,
+                runtime_bytes=runtime_bytes,
+            )
             Path(traces, "run.json").write_text(json.dumps(answer))
         else:
             measure(args, scratch)

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 
+from .. import formats
+
 # Older releases know only these names, and newer ones still take them.
 LAYER_NAMES = {"linear_attention": "mamba", "full_attention": "attention"}
 LAYER_LISTS = ("layers_block_type", "mtp_layers_block_type", "layer_types")
@@ -16,7 +18,7 @@ STACKED = {"switch_mlp.fc1": "up_proj", "switch_mlp.fc2": "down_proj"}
 
 def prepare(model: Path, out: Path, weights: bool = True) -> Path:
     """Links `model` into `out`. One that mlx-lm quantized, like `demo`, is expanded to f32."""
-    config = json.loads((model / "config.json").read_text(encoding="utf-8-sig"))
+    config = formats.read_config(model)
     for key in LAYER_LISTS:
         if config.get(key) and config.get("model_type") in RENAMED_FAMILIES:
             config[key] = [LAYER_NAMES.get(name, name) for name in config[key]]

@@ -8,8 +8,12 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakTensorKeyDictionary
+from transformers.integrations import sdpa_attention
 
+from .. import formats
 from .tracer import Tracer, tensors_in
+
+MOST_QUERIES_OF_A_VECTOR_KERNEL = 8
 
 
 def signature(value: Any) -> Hashable:
@@ -31,9 +35,18 @@ def fuse_attention(device: str) -> None:
     """`meta` computes attention unfused. This gives it the choice that `device` would make."""
     unfused = torch.nn.functional.scaled_dot_product_attention
 
+    # transformers chooses grouped queries by the host's devices, not by the model's.
+    if hasattr(sdpa_attention, "_is_torch_mps_available"):
+        sdpa_attention._is_torch_mps_available = device == "mps"
+
     def attention(query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
         if device == "cpu" and (query.ndim != 4 or query.shape[-1] != value.shape[-1]):
             return unfused(query, key, value, *args, **kwargs)
+        is_grouped_f32 = query.dtype == torch.float32 and query.shape[1] != key.shape[1]
+        if device == "cuda" and (is_grouped_f32 or query.shape[-1] > 256):
+            return unfused(query, key, value, *args, **kwargs)
+        if device == "mps" and query.shape[-2] > MOST_QUERIES_OF_A_VECTOR_KERNEL:
+            _scores = query.new_empty((*query.shape[:-1], key.shape[-2]))
         mask = args[0] if args else kwargs.get("attn_mask")
         if mask is not None and mask.dtype == torch.bool:
             # PyTorch holds it in the queries' type while the kernel runs.
@@ -41,6 +54,21 @@ def fuse_attention(device: str) -> None:
         return torch.empty_like(query[..., :1].expand(*query.shape[:-1], value.shape[-1]))
 
     torch.nn.functional.scaled_dot_product_attention = attention
+
+
+def keeps_fp8(chip: str) -> bool:
+    """On an older GPU, transformers expands FP8 as it loads. `chip` is like `sm_89`, if known."""
+    return not chip.startswith("sm_") or int(chip.removeprefix("sm_")) >= 89
+
+
+def saved_by_fp8(model: torch.nn.Module, quantization: formats.Config) -> int:
+    return sum(
+        weight.nbytes - weight.numel()
+        for path, module in model.named_modules()
+        if isinstance(module, torch.nn.Linear) or path.endswith("experts")
+        for weight in module.parameters(recurse=False)
+        if weight.ndim > 1 and formats.is_quantized(path, quantization)
+    )
 
 
 def likeness(layer: torch.nn.Module) -> Hashable:

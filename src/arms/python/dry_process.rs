@@ -3,20 +3,14 @@
 use std::io::{BufRead, BufReader, Read, Seek, Write};
 use std::process::{Child, ChildStdout, Command, Stdio};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use serde::Deserialize;
 
 use crate::archive::trace::Trace;
 use crate::predict::exported::{self, Step};
 use crate::predict::ledger::Book;
-use crate::predict::{Device, Workload};
-use crate::units::MIB;
-
-/// On a CPU, an outside engine's process holds more than its tensors and its interpreter: its
-/// kernels' scratch, and freed memory that malloc keeps. `docs/estimates.md` has the measurements
-/// that this size and this part of the peak above the weights cover.
-const UNSEEN_BYTES: u64 = 128 * MIB;
-const UNSEEN_PART: u64 = 10;
+use crate::predict::machine::Chip;
+use crate::predict::{Device, Workload, limits};
 
 /// What a tracer in Python says that its engine did.
 #[derive(Deserialize)]
@@ -24,14 +18,18 @@ pub struct Traced {
     facts: Trace,
     #[serde(default)]
     pub ledger: Book,
-    /// From an engine on MLX, in place of a ledger.
-    steps: Option<Vec<Step>>,
+    /// From an engine on MLX, in place of a ledger: indices among all the graphs that it has sent.
+    steps: Option<Vec<usize>>,
+    /// Those that it had not sent before.
+    #[serde(default)]
+    graphs: Vec<Step>,
 }
 
 pub struct DryProcess {
     child: Child,
     answers: BufReader<ChildStdout>,
     stderr: std::fs::File,
+    graphs: Vec<Step>,
 }
 
 #[derive(Deserialize)]
@@ -41,27 +39,21 @@ struct Refusal {
 
 impl Traced {
     pub fn summarize(self, dry: bool) -> Result<Trace> {
-        let Self { facts, ledger, steps } = self;
-        let device =
-            if facts.engine.device == Device::Metal.name() { Device::Metal } else { Device::Cpu };
-        let book = steps.map_or(Ok(ledger), |steps| exported::replay(&steps, device))?;
-        let mut trace = book.summarize(Trace { dry, ..facts })?;
-        let interpreter = trace.predicted_bytes() - trace.allocator_bytes();
-        trace.margin_bytes = interpreter + UNSEEN_BYTES + trace.peak_bytes / UNSEEN_PART;
-        Ok(trace)
+        let trace = self.ledger.summarize(Trace { dry, ..self.facts })?;
+        Ok(Trace { margin_bytes: limits::margin_bytes(&trace), ..trace })
     }
 }
 
 impl DryProcess {
-    pub fn start(mut command: Command) -> Result<Self> {
+    pub fn start(command: &mut Command) -> Result<Self> {
         let stderr = tempfile::tempfile().context("cannot make a temporary file: check TMPDIR")?;
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(stderr.try_clone()?);
         let mut child = command.spawn().context("cannot start Python")?;
         let answers = BufReader::new(child.stdout.take().context("no pipe from Python")?);
-        Ok(Self { child, answers, stderr })
+        Ok(Self { child, answers, stderr, graphs: Vec::new() })
     }
 
-    pub fn answer(&mut self, workload: Workload) -> Result<Traced> {
+    pub fn answer(&mut self, workload: Workload, chip: Chip) -> Result<Trace> {
         let question = serde_json::to_string(&workload)?;
         // If it has ended, the missing answer says so.
         let _ = self.child.stdin.as_ref().map(|mut stdin| writeln!(stdin, "{question}"));
@@ -72,10 +64,17 @@ impl DryProcess {
             let said = String::from_utf8_lossy(&said);
             bail!("Python ended ({status}): {}", said.trim().lines().last().unwrap_or_default());
         }
-        if let Ok(Refusal { error }) = serde_json::from_str(&line) {
-            bail!("it cannot be traced on shapes alone: {error}");
+        let mut traced: Traced =
+            serde_json::from_str(&line).map_err(|cause| match serde_json::from_str(&line) {
+                Ok(Refusal { error }) => anyhow!("it cannot be traced on shapes alone: {error}"),
+                Err(_) => anyhow!("the tracer's answer is not a ledger: {cause}"),
+            })?;
+        self.graphs.append(&mut traced.graphs);
+        if let Some(steps) = &traced.steps {
+            let steps = steps.iter().map(|&index| self.graphs.get(index));
+            traced.ledger = exported::replay(steps, Device::of(&traced.facts), chip)?;
         }
-        serde_json::from_str(&line).context("the tracer's answer is not a ledger")
+        traced.summarize(true)
     }
 }
 

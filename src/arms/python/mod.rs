@@ -9,16 +9,17 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 
+use super::memo::{Known, Memo};
 use super::own::TRACED_RUN;
 use super::remedy::{Remedy, Symptom};
 use super::spec::Spec;
 use super::subject::{Subject, Supposing};
 use super::{Arm, Place, Shared, Variables};
-use crate::archive::manifest::ArmFacts;
+use crate::archive::manifest::{ArmFacts, LibraryCopy};
 use crate::archive::plan::{ArmPlan, Runner};
 use crate::archive::trace::Trace;
 use crate::checkpoint::source::Need;
-use crate::predict::DryRuns;
+use crate::predict::{DryRuns, Workload};
 use crate::spelling::position;
 use crate::units;
 use dry_process::DryProcess;
@@ -45,10 +46,14 @@ pub struct Library {
     pub installed_bytes: u64,
     /// One that is left out is the library's own default.
     pub options: &'static [Setting],
+    /// The tokens that it prefills at a time where no `step` is given, unless that is all of them.
+    pub default_step: Option<usize>,
     pub traces_real_runs: bool,
     /// What the script must print for its own options.
     pub markers: fn(&Spec) -> Vec<String>,
-    pub dry_flags: fn(Supposing) -> Result<Vec<String>>,
+    /// Refuses what the library cannot do.
+    pub check: fn(&Spec, Workload) -> Result<()>,
+    pub dry_flags: fn(&Spec, Supposing) -> Result<Vec<String>>,
     /// How a trace was made, what that was checked against, and what it leaves out.
     pub method: fn(&Trace) -> [&'static str; 3],
     pub remedy: fn(&Spec, &Symptom) -> Option<Remedy>,
@@ -70,9 +75,11 @@ struct PythonArm {
     /// The script's options, with the values that it takes.
     settings: Spec,
     shared: Shared,
-    /// These two are known once its engine has been found.
+    /// These three are known once its engine has been found.
     interpreter: String,
     is_untested: bool,
+    /// Absent in a sweep.
+    remembered_for: Option<LibraryCopy>,
     remarks: Vec<String>,
 }
 
@@ -105,6 +112,7 @@ pub fn read(library: &'static Library, spec: &Spec, shared: &Shared) -> Result<B
     for (key, parse) in options() {
         settings = settings.or(key, spec.get(key, parse)?);
     }
+    (library.check)(&settings, shared.load.workload(0, 0))?;
     let tuning = shared.tuning;
     let ignored =
         [("--chunk-size", tuning.chunk_size.is_some()), ("--window", tuning.window.is_some())];
@@ -119,6 +127,7 @@ pub fn read(library: &'static Library, spec: &Spec, shared: &Shared) -> Result<B
         shared: shared.clone(),
         interpreter: String::new(),
         is_untested: false,
+        remembered_for: None,
         remarks: remarks.collect(),
     }))
 }
@@ -156,13 +165,19 @@ impl Arm for PythonArm {
                 && self.settings.text("device").is_some_and(|it| it.starts_with("cuda")),
             may_install: !self.shared.no_install,
         };
-        let (interpreter, facts) = request.choose(place)?;
+        static CHOSEN: Known<(String, ArmFacts)> = Known::new();
+        let question = (&self.spec.name, request.versions, request.own, request.shared, place);
+        let (interpreter, facts) = match will_run {
+            true => request.choose(place)?,
+            false => CHOSEN.recall_or(format!("{question:?}"), || request.choose(place))?,
+        };
         let untested: Vec<_> = facts
             .library
             .iter()
             .flat_map(|copy| interpreter::untested(self.library, copy))
             .collect();
         (self.interpreter, self.is_untested) = (interpreter, !untested.is_empty());
+        self.remembered_for = facts.library.clone().filter(|_| !will_run);
         Ok(ArmFacts { remarks: [self.remarks.clone(), untested].concat(), ..facts })
     }
 
@@ -174,6 +189,15 @@ impl Arm for PythonArm {
                 .split(' ')
                 .map(Into::into),
         );
+        let Workload { cached, concurrency, .. } = self.shared.load.workload(0, 0);
+        if cached > 0 {
+            command.extend(["--cached".into(), cached.to_string()]);
+            plan.require.push(format!("the cache held {cached} tokens"));
+        }
+        if concurrency > 1 {
+            command.extend(["--concurrency".into(), concurrency.to_string()]);
+            plan.require.push(r"a batch of \d+ ran".into());
+        }
         plan.runner = Runner::Command(command);
         plan.require.push(format!(r"{} \S+ prefilled", self.spec.name));
         plan.require.extend((self.library.markers)(&self.settings));
@@ -187,12 +211,29 @@ impl Arm for PythonArm {
     fn dry_runs<'a>(&self, subject: &'a Subject, place: &Place) -> Result<DryRuns<'a>> {
         let mut command = interpreter::command(&self.interpreter, place)?;
         command.args(self.arguments(&harness::folder()?, &subject.folder)).arg("--dry");
-        command.args((self.library.dry_flags)(subject.supposing)?);
-        let mut process = DryProcess::start(command)?;
-        let untested = self.is_untested;
+        let chip = subject.supposing.chip.unwrap_or_default();
+        command
+            .args(["--chip", &chip.0])
+            .args((self.library.dry_flags)(&self.spec, subject.supposing)?);
+        let words: Vec<_> = command.get_args().filter(|word| *word != subject.folder).collect();
+        let mut memo = match &self.remembered_for {
+            Some(copy) => Memo::lasting(&command, (words, copy, subject.description()?))?,
+            None => Memo::default(),
+        };
+        let (untested, mut process) = (self.is_untested, None);
         Ok(Box::new(move |workload| {
-            Ok(Trace { untested, ..process.answer(workload)?.summarize(true)? })
+            memo.recall_or(workload, || {
+                let started = match &mut process {
+                    Some(started) => started,
+                    None => process.insert(DryProcess::start(&mut command)?),
+                };
+                Ok(Trace { untested, ..started.answer(workload, chip)? })
+            })
         }))
+    }
+
+    fn stride(&self) -> Option<usize> {
+        self.settings.text("step").and_then(|it| it.parse().ok()).or(self.library.default_step)
     }
 
     fn tracing_variables(&self, _: &Variables) -> Result<Option<Variables>> {

@@ -3,7 +3,7 @@
 //! The hf-hub crate would bring an async runtime, a second HTTP stack and Xet's client for these three.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, BufRead, Read};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -11,6 +11,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use ureq::{RedirectAuthHeaders, Request, Response};
 
 const REDIRECTS: u32 = 5;
+const FIRST_RANGE: usize = 1024;
 const RETRIES: u32 = 4;
 const FIRST_WAIT: Duration = Duration::from_millis(500);
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
@@ -44,6 +45,38 @@ pub enum Lacking {
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct Unreachable(String);
+
+struct Ranges<'a> {
+    client: &'a Client,
+    path: String,
+    fetched: usize,
+    unread: io::Cursor<Vec<u8>>,
+}
+
+impl Ranges<'_> {
+    fn fetch(&mut self, bytes: usize) -> Result<()> {
+        let range = format!("bytes={}-{}", self.fetched, self.fetched + bytes - 1);
+        let request = self.client.request("GET", &self.path, REDIRECTS).set("Range", &range);
+        let response = self.client.send(request)?.ok().context("the hub has no such file")?;
+        // A mirror may ignore the range, and send the file from its start.
+        let skipped = if response.status() == 206 { 0 } else { self.fetched };
+        let (mut body, mut unread) = (response.into_reader(), Vec::new());
+        io::copy(&mut body.by_ref().take(skipped as u64), &mut io::sink())?;
+        self.fetched += body.take(bytes as u64).read_to_end(&mut unread)?;
+        self.unread = io::Cursor::new(unread);
+        Ok(())
+    }
+}
+
+impl Read for Ranges<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.unread.fill_buf()?.is_empty() {
+            self.fetch(buffer.len().max(self.fetched).max(FIRST_RANGE))
+                .map_err(io::Error::other)?;
+        }
+        self.unread.read(buffer)
+    }
+}
 
 fn bypasses_proxy(endpoint: &str, no_proxy: &str) -> bool {
     let address = endpoint.split('/').nth(2).unwrap_or_default().to_lowercase();
@@ -181,6 +214,11 @@ impl Client {
             answer.ok().and_then(|it| it.into_json().ok()).unwrap_or_default();
         let files = info["siblings"].as_array().into_iter().flatten();
         files.filter_map(|file| Some(file["rfilename"].as_str()?.to_owned())).collect()
+    }
+
+    /// Reads a file from its start, in ranges that at most double what has been read.
+    pub fn reader<'a>(&'a self, path: &str) -> impl Read + use<'a> {
+        Ranges { client: self, path: path.into(), fetched: 0, unread: io::Cursor::default() }
     }
 
     /// Continues from whatever `file` already holds.

@@ -1,6 +1,7 @@
 //! Downloading a model into the standard Hugging Face cache.
 
 mod client;
+mod headers;
 
 use std::cell::Cell;
 use std::env;

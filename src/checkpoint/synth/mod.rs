@@ -3,6 +3,8 @@
 mod noise;
 mod reshape;
 
+pub use reshape::Packing;
+
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{BufWriter, Write};
@@ -194,7 +196,8 @@ fn header(shard: &[(&String, &Tensor)]) -> Vec<u8> {
 #[test]
 fn the_30b_preset_has_the_tensors_of_the_published_4_bit_checkpoint() {
     let config = super::presets::config("nemotron-3-nano-30b-a3b").unwrap();
-    let architecture = Architecture::read(&config.reshaped(None, Some(4)).unwrap()).unwrap();
+    let architecture =
+        Architecture::read(&config.reshaped(None, Some(Packing::new(4, None))).unwrap()).unwrap();
     let lines = tensors(&architecture, false).into_iter().map(|(name, tensor)| {
         let shape: Vec<_> = tensor.shape.iter().map(usize::to_string).collect();
         format!("{name}\t{}\t{}\t{}\n", tensor.dtype, shape.join(","), tensor.bytes())

@@ -11,10 +11,23 @@ use crate::checkpoint::spec::{Layout, Precision};
 
 const QUANTIZATION_KEYS: [&str; 2] = ["quantization", "quantization_config"];
 
+/// How mlx-lm is asked to quantize.
+#[derive(Clone, Copy)]
+pub struct Packing {
+    bits: usize,
+    group_size: usize,
+}
+
+impl Packing {
+    pub fn new(bits: usize, group_size: Option<usize>) -> Self {
+        Self { bits, group_size: group_size.unwrap_or(64) }
+    }
+}
+
 impl Config {
-    /// The same model with only its first `layers` layers, quantized to `bits` as mlx-lm would.
-    pub fn reshaped(mut self, layers: Option<usize>, bits: Option<usize>) -> Result<Self> {
-        if bits.is_some() {
+    /// The same model with only its first `layers` layers, quantized as mlx-lm would.
+    pub fn reshaped(mut self, layers: Option<usize>, packing: Option<Packing>) -> Result<Self> {
+        if packing.is_some() {
             self.remove_quantization();
         }
         if let Some(layers) = layers {
@@ -25,8 +38,8 @@ impl Config {
             );
             self.edit_text_model(|values| keep_first_layers(values, layers));
         }
-        if let Some(bits) = bits {
-            let settings = self.mlx_quantization(bits)?;
+        if let Some(packing) = packing {
+            let settings = self.mlx_quantization(packing)?;
             for key in QUANTIZATION_KEYS {
                 self.values.insert(key.into(), settings.clone());
             }
@@ -43,10 +56,10 @@ impl Config {
         }
     }
 
-    fn mlx_quantization(&self, bits: usize) -> Result<Value> {
+    fn mlx_quantization(&self, Packing { bits, group_size }: Packing) -> Result<Value> {
         let network = Architecture::read(self)?.network;
         let prefix = Prefix::written(&network.embedding, self.is_nested(), Layout::Mlx);
-        let mut settings = json!({"group_size": 64, "bits": bits, "mode": "affine"});
+        let mut settings = json!({"group_size": group_size, "bits": bits, "mode": "affine"});
         let (matrices, _) = network.tensors();
         for matrix in matrices.iter().filter(|matrix| matrix.precision == Precision::EightBits) {
             let module = prefix.stored_name(&matrix.place(Layout::Mlx).module);

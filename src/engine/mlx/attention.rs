@@ -13,8 +13,8 @@ use crate::checkpoint::rotary::Rotary;
 use crate::engine::{Attended, AttentionInput, Device, Engine, Scores};
 use crate::predict::ledger::{Element, Label};
 
-/// The head sizes for which Metal fuses attention over a prompt.
-const FUSED_HEAD_SIZES: [usize; 3] = [64, 80, 128];
+/// The head sizes for which the MLX that we link, 0.32.2, fuses attention over any prompt on Metal.
+const FUSED_HEAD_SIZES: [usize; 5] = [64, 72, 80, 96, 128];
 /// The queries that are scored at once where there is no fused attention.
 const QUERY_TILE: usize = 128;
 

@@ -23,6 +23,7 @@ use crate::checkpoint::network::{AttentionShape, Mlp, Routing};
 use crate::checkpoint::rotary::Rotary;
 use crate::checkpoint::stored::{Floats, StoredMatrix, StoredVector};
 use crate::predict::ledger::{Element, Label, Ledger};
+use crate::predict::machine::Chip;
 use crate::predict::replay::Graph;
 use array::op::{Op, Unary};
 use array::{Array, Backend};
@@ -59,8 +60,12 @@ impl Mlx {
         )
     }
 
-    pub fn dry(ledger: Ledger, device: Device, dtype: Dtype) -> Self {
-        Self { backend: Backend::Dry(Graph::new(ledger, device)), device, element: dtype.into() }
+    pub fn dry(ledger: Ledger, device: Device, chip: Chip, dtype: Dtype) -> Self {
+        Self {
+            backend: Backend::Dry(Graph::new(ledger, device, chip)),
+            device,
+            element: dtype.into(),
+        }
     }
 }
 
