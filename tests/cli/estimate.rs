@@ -35,7 +35,7 @@ fn the_longest_prompt_fits_and_one_more_token_does_not() {
     let around = estimate(&format!("--arms quadratic --tokens {longest},{}", longest + 1.0));
     let fits = list(&around["cells"])
         .iter()
-        .map(|cell| number(&cell["predicted_bytes"]) <= 48.0 * 1024.0 * MIB);
+        .map(|cell| number(&cell["upper_bytes"]) <= 48.0 * 1024.0 * MIB);
     assert_eq!(fits.collect::<Vec<_>>(), [true, false]);
     assert_eq!(estimate("--budget 8GiB")["max_tokens"]["streamed"], 0);
 }

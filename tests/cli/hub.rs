@@ -1,8 +1,9 @@
 //! The hub, played by a loopback server that serves a reference checkpoint.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
-use tiny_http::{Header, Request, Response, Server};
+use tiny_http::{Header, Method, Request, Response, Server};
 
 use crate::support::*;
 
@@ -12,6 +13,7 @@ struct Hub {
     desk: Desk,
     endpoint: String,
     requests: Arc<Mutex<Vec<String>>>,
+    sent_bytes: Arc<AtomicUsize>,
 }
 
 fn answer(request: &Request) -> Response<std::io::Cursor<Vec<u8>>> {
@@ -36,10 +38,12 @@ fn answer(request: &Request) -> Response<std::io::Cursor<Vec<u8>>> {
         _ => std::fs::read(in_repository("tests/checkpoints/nemotron-moe-bf16").join(name)),
     };
     let Ok(bytes) = bytes else { return error(404, "EntryNotFound") };
-    let from = given("range").map(|range| range["bytes=".len()..range.len() - 1].parse().unwrap());
-    Response::from_data(&bytes[from.unwrap_or(0)..])
+    let range = given("range").and_then(|it| it["bytes=".len()..].split_once('-'));
+    let (from, to) = range.map_or((0, None), |(from, to)| (from.parse().unwrap(), to.parse().ok()));
+    let bytes = &bytes[from..to.map_or(bytes.len(), |to: usize| bytes.len().min(to + 1))];
+    Response::from_data(bytes)
         .with_chunked_threshold(usize::MAX)
-        .with_status_code(if from.is_some() { 206 } else { 200 })
+        .with_status_code(if range.is_some() { 206 } else { 200 })
         .with_header(header("x-repo-commit", COMMIT))
         .with_header(header("etag", &name.replace('.', "-")))
 }
@@ -51,8 +55,9 @@ impl Hub {
             desk: Desk::new(),
             endpoint: format!("http://{}", server.server_addr()),
             requests: Arc::default(),
+            sent_bytes: Arc::default(),
         };
-        let requests = hub.requests.clone();
+        let (requests, sent_bytes) = (hub.requests.clone(), hub.sent_bytes.clone());
         std::thread::spawn(move || {
             for request in server.incoming_requests() {
                 let mut requests = requests.lock().unwrap();
@@ -61,6 +66,9 @@ impl Hub {
                     false => answer(&request),
                 };
                 requests.push(request.url().into());
+                if *request.method() == Method::Get {
+                    sent_bytes.fetch_add(response.data_length().unwrap(), Ordering::Relaxed);
+                }
                 request.respond(response).ok();
             }
         });
@@ -106,7 +114,14 @@ fn a_model_is_downloaded_once_into_the_standard_cache() {
 #[test]
 fn no_weights_are_fetched_for_an_estimate_or_an_unsupported_model() {
     let hub = Hub::start();
-    hub.run("estimate --model org/tiny", &[]).exits(0);
+    let weights = |variables| {
+        hub.run("estimate --model org/tiny --json", variables).json()["weights_bytes"].clone()
+    };
+    let stored = Desk::with_model("nemotron-moe-bf16").run("estimate --model model --json").json();
+    assert_eq!(weights(&[]), stored["weights_bytes"]);
+    assert_eq!(weights(&[("HF_HUB_OFFLINE", "1")]), stored["weights_bytes"]);
+    assert!(hub.sent_bytes.load(Ordering::Relaxed) < 40_000);
+    hub.take_requests();
     hub.run("sweep --model org/gemma4", &[])
         .exits(2)
         .says(&["`gemma4` is not supported", "--arms mlx-lm"]);

@@ -21,6 +21,7 @@ mod hub;
 
 mod layers;
 mod ledger;
+mod machines;
 mod numerics;
 mod old_archives;
 mod outside_arms;

@@ -117,3 +117,15 @@ fn two_copies_of_a_library_are_named_with_their_hashes() {
     let hashes = [0, 1].map(|arm| manifest["arms"][arm]["library"]["sha256"].as_str().unwrap());
     assert_has(&summary["warnings"], &["different copies of library", hashes[0], hashes[1]]);
 }
+
+#[test]
+fn a_dry_run_is_remembered_until_something_that_it_depends_on_changes() {
+    let desk = desk_with("CPU", Value::Null);
+    let asked_after = |flags: &str| {
+        desk.run(&format!("estimate {ARM} --tokens 7 {flags}")).exits(0);
+        desk.read("asked").lines().count()
+    };
+    assert_eq!(["", "", "--cached 5", "--bits 4", "--layers 1"].map(asked_after), [1, 1, 2, 3, 4]);
+    desk.write("one/code.py", "patched");
+    assert_eq!(asked_after(""), 5);
+}

@@ -102,10 +102,8 @@ def test_the_longest_prompt_fits_and_one_more_token_does_not():
     flags = ["--model", SMOLLM2, "--arms", "mlx-lm:logits=all:step=8k", "--device", "metal"]
     answer = run("estimate", *flags, "--tokens", 1, "--budget", "1400MiB")
     (longest,) = answer["max_tokens"].values()
-    # The interpreter's own memory varies from run to run, so only this run's reading is used.
-    room = 1400 * MIB - answer["cells"][0]["runtime_bytes"]
     cells = run("estimate", *flags, "--tokens", f"{longest},{longest + 1}")["cells"]
-    assert cells[0]["predicted_allocator_bytes"] <= room < cells[1]["predicted_allocator_bytes"]
+    assert cells[0]["upper_bytes"] <= 1400 * MIB < cells[1]["upper_bytes"]
 
 
 def test_a_users_own_script_is_traced_unchanged(tmp_path):
