@@ -9,6 +9,7 @@ use super::stats::odd_one;
 use crate::archive::builtin::EngineKind;
 use crate::archive::log::{DeviceUse, Method};
 use crate::archive::manifest::{ArmFacts, Manifest, PromptSource};
+use crate::archive::plan::ArmPlan;
 use crate::archive::protocol::Line;
 use crate::archive::sample::Sample;
 use crate::units::{MIB, count, listed, size, tokens};
@@ -152,7 +153,7 @@ fn about(cell: &Cell, arms: usize) -> Vec<String> {
         ),
         (has_files, "the peak includes files that live in memory, sampled every 10 ms"),
         (
-            cell.good.iter().any(|it| used_a_cache(it)),
+            cell.good.iter().any(|it| used_a_cache(it, cell.arm)),
             "part of the prompt was served from the server's cache",
         ),
         (cell.work_is_hidden, &hidden_peak),
@@ -234,10 +235,11 @@ fn unread_gpu(cell: &Cell) -> Option<String> {
 }
 
 /// A template's opening, which the warm-up left in the cache, does not count.
-fn used_a_cache(sample: &Sample) -> bool {
+fn used_a_cache(sample: &Sample, arm: &ArmPlan) -> bool {
     let serving = sample.run.as_ref().and_then(|run| run.serving.as_ref());
     let cached =
         serving.and_then(|it| it.most_cached_tokens).or(sample.measured.cached_tokens).unwrap_or(0);
+    let cached = cached.saturating_sub(arm.server().map_or(0, |server| server.cached));
     let opening = serving.and_then(|it| it.warmup_tokens).map_or(0, |tokens| tokens + 8);
     cached > opening || 4 * cached > sample.measured.counted_tokens.unwrap_or(usize::MAX)
 }

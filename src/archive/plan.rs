@@ -89,6 +89,9 @@ pub struct Server {
     pub body: serde_json::Map<String, serde_json::Value>,
     #[serde(default)]
     pub warmup: bool,
+    /// The tokens that each slot is given before the requests, whose prompts continue them.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub cached: usize,
     /// In each process. By default, as many as are in flight together.
     #[serde(default)]
     pub requests: Option<usize>,
@@ -106,6 +109,12 @@ pub struct Server {
 pub enum Api {
     Completion,
     Chat,
+    /// A completion of token ids, in a slot of the caller's choice.
+    LlamaServer,
+}
+
+fn is_zero(count: &usize) -> bool {
+    *count == 0
 }
 
 /// One prompt that every arm runs.

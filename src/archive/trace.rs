@@ -43,6 +43,11 @@ pub struct Trace {
     pub largest_buffer_name: Option<String>,
     /// On Metal, the most that freed buffers add to the peak while the engine keeps them.
     pub buffer_cache_bytes: u64,
+    /// Where the engine reserves one buffer for all its activations.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub compute_bytes: Option<u64>,
+    /// The part of that which a prompt never touches, and which so takes none of a host's memory.
+    pub untouched_bytes: u64,
     pub parameters: Option<u64>,
     /// The most tokens that the model takes, as its engine has it.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -148,7 +153,8 @@ impl Trace {
 
     /// The peak of the memory that holds its buffers: the process's, or the GPU's.
     pub fn predicted_bytes(&self) -> u64 {
-        self.allocator_bytes() + if self.is_apart_from_the_host() { 0 } else { self.runtime_bytes }
+        let runtime_bytes = if self.is_apart_from_the_host() { 0 } else { self.runtime_bytes };
+        (self.allocator_bytes() + runtime_bytes).saturating_sub(self.untouched_bytes)
     }
 
     /// The part of the peak that serves this purpose.

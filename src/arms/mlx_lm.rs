@@ -53,7 +53,7 @@ const LIBRARY: Library = Library {
     dry_flags: |spec, supposing| {
         ensure!(
             supposing.device != Some(Device::Cuda),
-            "it is not traced for CUDA: use the arm transformers"
+            "it is not traced for CUDA: use the arm transformers, or a GGUF"
         );
         let flags = Spec { name: String::new(), options: Vec::new() }
             .or("bits", supposing.bits)

@@ -1,6 +1,7 @@
 //! What an arm is. Nothing outside this folder asks which engine an arm runs.
 
 pub mod builtin;
+pub mod llama_cpp;
 mod memo;
 mod mlx_lm;
 pub mod own;
@@ -19,8 +20,10 @@ use clap::builder::RangedU64ValueParser;
 use crate::archive::manifest::ArmFacts;
 use crate::archive::plan::ArmPlan;
 use crate::archive::trace::{Trace, TracedCell};
+use crate::checkpoint::gguf;
 use crate::checkpoint::source::Need;
 use crate::predict::{DryRuns, Workload};
+use crate::prompt::Encoder;
 use crate::spelling::position;
 use crate::{limits, units};
 use builtin::Tuning;
@@ -31,14 +34,29 @@ use subject::Subject;
 type Reader = fn(&Spec, &Shared) -> Result<Box<dyn Arm>>;
 
 /// Every arm that this tool provides.
-const PROVIDED: [(&str, Reader); 6] = [
+const PROVIDED: [(&str, Reader); 7] = [
     ("quadratic", builtin::read),
     ("chunked", builtin::read),
     ("streamed", builtin::read),
     ("chunked-lazy", builtin::read),
     ("transformers", transformers::read),
     ("mlx-lm", mlx_lm::read),
+    (OF_A_GGUF, llama_cpp::read),
 ];
+const OF_A_GGUF: &str = "llama.cpp";
+
+/// The arms that run where none is named.
+pub fn by_default(model: Option<&str>) -> &'static [&'static str] {
+    match model.is_some_and(gguf::is_named_by) {
+        true => &[OF_A_GGUF],
+        false => &["quadratic", "chunked", "streamed"],
+    }
+}
+
+/// The error for an engine's program that is not there, which `bisect` steps past.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct NoEngine(String);
 
 /// What a command or a plan sets for all its arms. An arm's own options outrank it.
 #[derive(Clone, Default, clap::Args)]
@@ -86,7 +104,7 @@ impl Load {
         for (flag, is_given) in [("--cached", cached > 0), ("--concurrency", concurrency > 1)] {
             ensure!(
                 !is_given,
-                "it cannot do {flag}: use the arm mlx-lm or transformers, or a server with `concurrency` in its plan"
+                "it cannot do {flag}: use the arm mlx-lm, llama.cpp or transformers, or a server with `concurrency` in its plan"
             );
         }
         Ok(())
@@ -125,6 +143,11 @@ pub trait Arm: Send {
     /// Fills in how a sample starts, and which markers it owes.
     fn fill_plan(&self, plan: &mut ArmPlan, subject: &Subject) -> Result<()>;
 
+    /// What tokenizes a text for it, where the model has no `tokenizer.json`.
+    fn encoder(&self, _subject: &Subject) -> Option<Encoder> {
+        None
+    }
+
     fn dry_runs<'a>(&self, subject: &'a Subject, place: &Place) -> Result<DryRuns<'a>>;
 
     /// The tokens by which its work or its cache goes on at a time, where that is fixed.
@@ -147,6 +170,11 @@ pub trait Arm: Send {
     }
 
     fn remedy(&self, symptom: &Symptom) -> Option<Remedy>;
+
+    /// For a peak that is mostly the KV cache.
+    fn smaller_cache(&self) -> Option<Remedy> {
+        None
+    }
 }
 
 pub fn read(spec: &Spec, shared: &Shared) -> Result<Box<dyn Arm>> {

@@ -5,10 +5,11 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
 
 use crate::checkpoint::config::Config;
+use crate::checkpoint::gguf::{self, Gguf};
 use crate::checkpoint::synth::Packing;
 use crate::checkpoint::{Checkpoint, shards, source};
 use crate::files;
@@ -36,8 +37,9 @@ impl Supposing {
 }
 
 pub struct Subject {
-    /// The model's own folder, or one that holds only its config.
+    /// The model's own folder, or one that holds only its config. For a GGUF, its first file.
     pub folder: PathBuf,
+    pub gguf: Option<Gguf>,
     pub supposing: Supposing,
     /// Present where the config is all that there need be.
     described: Option<(Config, TempDir)>,
@@ -46,17 +48,33 @@ pub struct Subject {
 }
 
 impl Subject {
-    pub fn stored(folder: PathBuf) -> Self {
+    pub fn stored(path: PathBuf) -> Result<Self> {
+        Ok(Self { gguf: path.is_file().then(|| Gguf::open(&path)).transpose()?, ..Self::at(path) })
+    }
+
+    fn at(folder: PathBuf) -> Self {
         Self {
             folder,
+            gguf: None,
             supposing: Supposing::default(),
             described: None,
             checkpoint: OnceLock::new(),
         }
     }
 
-    /// From a preset, a config file, a folder or a hub id.
+    /// From a preset, a config file, a folder, a GGUF or a hub id.
     pub fn described(model: &str, supposing: Supposing) -> Result<Self> {
+        if gguf::is_named_by(model) {
+            ensure!(
+                supposing.bits.or(supposing.layers).is_none(),
+                "a GGUF is traced as it is: drop --bits and --layers, and name another quantization"
+            );
+            return Ok(Self {
+                supposing,
+                gguf: Some(source::gguf_headers(model)?),
+                ..Self::at(model.into())
+            });
+        }
         let mut config = source::config(model)?.reshaped(supposing.layers, None)?;
         let scratch =
             tempfile::tempdir().context("cannot make a temporary folder: check TMPDIR")?;
@@ -69,10 +87,17 @@ impl Subject {
             fs::write(scratch.path().join("config.json"), config.to_python_json()?)?;
             scratch.path().into()
         };
-        Ok(Self { supposing, described: Some((config, scratch)), ..Self::stored(folder) })
+        Ok(Self { supposing, described: Some((config, scratch)), ..Self::at(folder) })
+    }
+
+    /// For an engine that reads safetensors.
+    pub fn refuse_gguf(&self) -> Result<()> {
+        ensure!(self.gguf.is_none(), shards::gguf_refusal(&self.folder));
+        Ok(())
     }
 
     pub fn checkpoint(&self) -> Result<&Checkpoint> {
+        self.refuse_gguf()?;
         if let Some(checkpoint) = self.checkpoint.get() {
             return Ok(checkpoint);
         }
@@ -111,9 +136,13 @@ impl Subject {
 
     pub fn is_synthetic(&self) -> bool {
         self.config().is_some_and(|config| config.is_synthetic())
+            || self.gguf.as_ref().is_some_and(Gguf::is_synthetic)
     }
 
     pub fn context(&self) -> Option<usize> {
-        self.config()?.stated_size(&["max_position_embeddings", "n_positions"])
+        match &self.gguf {
+            Some(gguf) => Some(gguf.setting("context_length")? as usize),
+            None => self.config()?.stated_size(&["max_position_embeddings", "n_positions"]),
+        }
     }
 }

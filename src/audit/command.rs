@@ -35,7 +35,7 @@ pub fn check(manifest: &Manifest) -> Vec<String> {
     let mut arms: Vec<_> = plan.arms.iter().map(|arm| arm.name.clone()).collect();
     arms.dedup();
     let asked_arms = match is_alone {
-        true => ArmSettings::parse_all(&flags.arms)
+        true => ArmSettings::parse_all(&flags.arms, flags.model.as_deref())
             .map(|all| all.into_iter().map(|arm| arm.plan.name).collect())
             .ok(),
         false => (!flags.arms.is_empty())

@@ -8,6 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use super::{FINAL_ARCHIVE, Search, identity};
 use crate::analysis::Summary;
 use crate::archive::{Archive, writer};
+use crate::arms::NoEngine;
 use crate::judge::assess::ran_out_of_memory;
 use crate::sweep::arm::ArmSettings;
 use crate::sweep::revision::BuildFailed;
@@ -109,7 +110,11 @@ impl<'a> Measurer<'a> {
         }
         let resuming = writer::holds_archive(&folder, true)?;
         let mut sweep = match Sweep::open(settings, self.search.command, &folder, resuming) {
-            Err(error) if error.is::<BuildFailed>() || error.is::<NoProgram>() => {
+            Err(error)
+                if error.is::<BuildFailed>()
+                    || error.is::<NoProgram>()
+                    || error.is::<NoEngine>() =>
+            {
                 return Ok(Outcome::Unusable(format!("{error:#}")));
             }
             opened => opened?,

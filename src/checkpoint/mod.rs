@@ -5,6 +5,7 @@ pub mod config;
 mod demo;
 pub mod encoding;
 mod families;
+pub mod gguf;
 mod hub;
 mod locate;
 mod nesting;

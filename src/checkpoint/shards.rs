@@ -146,7 +146,7 @@ pub fn with_extension(folder: &Path, extensions: &[&str]) -> Vec<PathBuf> {
 
 pub fn gguf_refusal(path: &Path) -> String {
     format!(
-        "{} is GGUF, which is not supported: use the model's safetensors. Or measure it in llama.cpp, with a command or server arm (docs/plans.md)",
+        "{} is GGUF, which only the arm llama.cpp takes: name that file and that arm, or use the model's safetensors",
         path.display()
     )
 }

@@ -1,23 +1,28 @@
-//! What `--model` names: `demo`, a folder or a hub id.
+//! What `--model` names: `demo`, a folder, a GGUF or a hub id.
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 
 use super::architecture::Architecture;
 use super::config::Config;
-use super::hub::Repository;
+use super::gguf::{self, Gguf};
+use super::hub::{self, Repository};
 use super::synth::Packing;
 use super::{Checkpoint, demo, encoding, presets, shards};
 use crate::console::note;
 
 pub const DEMO: &str = "demo";
+pub const NO_GGUF: &str =
+    "llama.cpp needs a GGUF: give --model a .gguf file, or a hub id like owner/name:Q4_K_M";
 
 /// How much of a hub model to download.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Need {
     Config,
     Tokenizer,
+    /// A GGUF, whole.
+    Gguf,
     /// The weights, whatever the family.
     Weights,
     /// The weights, if the built-in arms can run them.
@@ -25,6 +30,7 @@ pub enum Need {
 }
 
 pub struct Located {
+    /// For a GGUF, its first file.
     pub folder: PathBuf,
     /// The hub's commit.
     pub commit: Option<String>,
@@ -36,10 +42,19 @@ pub fn locate(model: &str, base: &Path, need: Need) -> Result<Located> {
     if model == DEMO {
         return local(demo::folder()?);
     }
-    let path = match (model.strip_prefix("~/"), dirs::home_dir()) {
-        (Some(rest), Some(home)) => home.join(rest),
-        _ => std::path::absolute(base.join(model))?.components().collect(),
-    };
+    let path = path_of(model, base)?;
+    if gguf::is_named_by(model) {
+        ensure!(need != Need::Runnable, shards::gguf_refusal(Path::new(model)));
+        if let Some((repository, quantization)) =
+            hub::split_quantization(model).filter(|_| !path.exists())
+        {
+            let (folder, commit) = repository.download_gguf(quantization)?;
+            return Ok(Located { folder, commit: Some(commit) });
+        }
+        ensure!(path.exists(), "there is no file {model}");
+        return local(gguf::part_paths(&path).swap_remove(0));
+    }
+    ensure!(need != Need::Gguf, NO_GGUF);
     if path.is_dir() {
         if need == Need::Runnable
             && !path.join("config.json").exists()
@@ -50,20 +65,32 @@ pub fn locate(model: &str, base: &Path, need: Need) -> Result<Located> {
         return local(path);
     }
     if path.exists() {
-        if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf")) {
-            bail!(shards::gguf_refusal(&path));
-        }
         bail!("{model} is a file: give the folder that holds the model's config.json");
     }
     let Some(repository) = Repository::parse(model) else {
         bail!(
-            "there is no folder {model}: a model is a folder, a hub id (org/name) or `{DEMO}`. A dry run also takes a config file, or a preset: {}",
+            "there is no folder {model}: a model is a folder, a .gguf file, a hub id (org/name) or `{DEMO}`. A dry run also takes a config file, or a preset: {}",
             presets::NAMES.join(", ")
         );
     };
     let folder = repository.download(need)?;
     let commit = folder.file_name().map(|name| name.to_string_lossy().into_owned());
     Ok(Located { folder, commit })
+}
+
+fn path_of(model: &str, base: &Path) -> Result<PathBuf> {
+    Ok(match (model.strip_prefix("~/"), dirs::home_dir()) {
+        (Some(rest), Some(home)) => home.join(rest),
+        _ => std::path::absolute(base.join(model))?.components().collect(),
+    })
+}
+
+/// The headers of the GGUF that `model` names, without a download of its weights.
+pub fn gguf_headers(model: &str) -> Result<Gguf> {
+    match hub::split_quantization(model).filter(|_| !Path::new(model).exists()) {
+        Some((repository, quantization)) => repository.gguf_headers(quantization),
+        None => Gguf::open(&locate(model, Path::new("."), Need::Gguf)?.folder),
+    }
 }
 
 /// The config of a preset, a JSON file or anything that `locate` takes.

@@ -21,10 +21,10 @@ use crate::units::{self, Lengths, count, size};
 
 #[derive(clap::Args)]
 pub struct Flags {
-    /// A folder, a config.json, a hub id, a preset, or `demo`
+    /// A folder, a config.json, a .gguf, a hub id (org/name or org/name:Q4_K_M), a preset, or `demo`
     #[arg(long, default_value = DEMO)]
     pub model: String,
-    /// Built-in ones, transformers or mlx-lm, with any options [default: quadratic,chunked,streamed]
+    /// Built-in ones, mlx-lm, llama.cpp or transformers, with any options [default: llama.cpp for a GGUF, else quadratic,chunked,streamed]
     #[arg(long, value_delimiter = ',')]
     pub arms: Vec<String>,
     /// Prompt lengths [default: those of sweep]
@@ -36,7 +36,7 @@ pub struct Flags {
     /// As if the model had only its first N layers
     #[arg(long, value_name = "N")]
     pub layers: Option<usize>,
-    /// MLX's device [default: this host's for mlx-lm. Built in: metal, but cpu in a Linux build with mlx]
+    /// The device of MLX or llama.cpp [default: this host's. Built in: metal, but cpu in a Linux build with mlx]
     #[arg(long, value_enum, ignore_case = true)]
     pub device: Option<Device>,
     #[command(flatten)]
@@ -90,7 +90,11 @@ impl Circumstances {
         machine: Option<Machine>,
         mut supposing: Supposing,
     ) -> Result<Question> {
-        let flags = Settings { shared: self.shared.clone(), ..Settings::default() };
+        let flags = Settings {
+            model: Some((model.into(), ".".into())),
+            shared: self.shared.clone(),
+            ..Settings::default()
+        };
         let settings = flags.over(Settings::default(), arms)?;
         if let Some(machine) = &machine {
             ensure!(

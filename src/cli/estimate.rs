@@ -38,6 +38,9 @@ struct Cell<'a> {
     recurrent_state_bytes: u64,
     activations_bytes: u64,
     scan_workspace_bytes: u64,
+    /// llama.cpp's one buffer for its activations, and the part of it that takes no memory.
+    compute_bytes: Option<u64>,
+    untouched_bytes: u64,
     runtime_bytes: u64,
     /// What the process holds on the host, where all the rest is on a GPU.
     host_bytes: Option<u64>,
@@ -91,7 +94,9 @@ impl<'a> Cell<'a> {
             recurrent_state_bytes: trace.bytes_for(Purpose::RecurrentState),
             activations_bytes: trace.bytes_for(Purpose::Activations),
             scan_workspace_bytes: trace.bytes_for(Purpose::ScanWorkspace),
-            runtime_bytes: trace.predicted_bytes() - trace.allocator_bytes(),
+            compute_bytes: trace.compute_bytes,
+            untouched_bytes: trace.untouched_bytes,
+            runtime_bytes: if trace.is_apart_from_the_host() { 0 } else { trace.runtime_bytes },
             host_bytes: trace.is_apart_from_the_host().then_some(trace.runtime_bytes),
             largest_buffer: largest,
             largest_buffer_bytes: trace.largest_buffer_bytes,
@@ -157,14 +162,20 @@ pub fn run(Args { flags }: Args) -> Result<Verdict> {
 }
 
 type Column = (&'static str, fn(&Cell) -> String);
-const COLUMNS: [Column; 12] = [
+const COLUMNS: [Column; 14] = [
     (">tokens", |cell| count(cell.tokens)),
     ("arm", |cell| cell.arm.into()),
     (">predicted peak", |cell| size(cell.predicted_bytes)),
     (">weights", |cell| size(cell.weights_bytes)),
     (">KV cache", |cell| size(cell.kv_cache_bytes)),
     (">recurrent state", |cell| size(cell.recurrent_state_bytes)),
-    (">activations", |cell| size(cell.activations_bytes)),
+    (">activations", |cell| {
+        or_absent(Some(cell.activations_bytes).filter(|_| cell.compute_bytes.is_none()), size)
+    }),
+    (">compute buffer", |cell| or_absent(cell.compute_bytes, size)),
+    (">of it, never touched", |cell| {
+        or_absent(Some(cell.untouched_bytes).filter(|&it| it > 0), size)
+    }),
     (">scan workspace", |cell| {
         or_absent(Some(cell.scan_workspace_bytes).filter(|&it| it > 0), size)
     }),

@@ -9,7 +9,7 @@ use crate::analysis::buffers::Explanation;
 use crate::analysis::{Summary, Verdict, warnings};
 use crate::archive::plan::{ArmPlan, Runner};
 use crate::archive::{Archive, writer};
-use crate::checkpoint::presets;
+use crate::checkpoint::{gguf, presets};
 use crate::console::note;
 use crate::report::document::{Block, Document};
 use crate::report::{buffers, html, terminal};
@@ -104,8 +104,8 @@ pub fn run(args: Args) -> Result<Verdict> {
 /// A sweep of one sample a cell, with its traced runs.
 fn measure(Args { flags, command, .. }: &Args, folder: &Path) -> Result<Archive> {
     let (model, is_shape) = (Path::new(&flags.model), flags.bits.or(flags.layers).is_some());
-    let has_no_weights =
-        model.is_file() || (!model.exists() && presets::config(&flags.model).is_some());
+    let has_no_weights = (model.is_file() && !gguf::is_named_by(&flags.model))
+        || (!model.exists() && presets::config(&flags.model).is_some());
     ensure!(
         !is_shape
             && !has_no_weights

@@ -154,7 +154,7 @@ fn check_estimates(engines: &[EngineKind], diagnosis: &mut Diagnosis) -> Result<
     for engine in engines {
         let names = ["quadratic", "streamed"]
             .map(|arm| format!("{arm}:engine={}:dtype=f32", engine.name()));
-        let (archive, _folder) = sweep(ArmSettings::parse_all(&names)?, vec![SWEEP_TOKENS])?;
+        let (archive, _folder) = sweep(ArmSettings::parse_all(&names, None)?, vec![SWEEP_TOKENS])?;
         let summary = Summary::of(&archive);
         diagnosis.failures.extend(summary.failures.clone());
         for (cell, facts) in summary.cells.iter().zip(&archive.manifest.arms) {

@@ -1,10 +1,11 @@
 //! The figures in a sample's log.
 
 use crate::archive::log::{DeviceUse, Log, Stream};
-use crate::archive::plan::{Api, ArmPlan, Runner};
+use crate::archive::plan::{Api, ArmPlan, Runner, Server};
 use crate::archive::protocol::{self, Line, Outcome};
 use crate::archive::sample::{Measured, OutputKind};
 use crate::archive::serving::{Completion, Reply};
+use crate::arms::llama_cpp;
 
 const TEXT_CHARACTERS: usize = 2000;
 
@@ -46,7 +47,11 @@ impl Printed {
         }
         match (&arm.runner, &log.run.reply) {
             (Runner::Server(server), Some(Reply::Completed(completion))) => {
-                take_completion(measured, server.api, completion.clone());
+                take_completion(measured, server, completion.clone());
+                if server.api == Api::LlamaServer {
+                    let lines = log.lines.iter().map(|(_, line)| line.as_str());
+                    measured.weights_bytes = llama_cpp::log::weights_bytes(lines);
+                }
             }
             (Runner::Command(_), _) if measured.output_kind.is_none() && !stdout.is_empty() => {
                 measured.output_kind = Some(OutputKind::Stdout);
@@ -84,14 +89,14 @@ impl Printed {
     }
 }
 
-fn take_completion(measured: &mut Measured, api: Api, completion: Completion) {
-    measured.output_kind = Some(match api {
+fn take_completion(measured: &mut Measured, server: &Server, completion: Completion) {
+    measured.output_kind = Some(match server.api {
         Api::Chat => OutputKind::ChatText,
-        Api::Completion => OutputKind::CompletionText,
+        Api::Completion | Api::LlamaServer => OutputKind::CompletionText,
     });
     measured.output_sha256 = Some(completion.text_sha256);
     measured.text = Some(completion.text);
-    measured.counted_tokens = completion.prompt_tokens;
+    measured.counted_tokens = completion.prompt_tokens.map(|it| it.saturating_sub(server.cached));
     measured.cached_tokens = completion.cached_tokens;
     measured.prefill_seconds = completion.prefill_seconds;
     measured.decoded_tokens = completion.decoded_tokens;

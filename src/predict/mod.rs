@@ -29,6 +29,17 @@ pub struct Workload {
     pub concurrency: usize,
 }
 
+/// The engines make their caches in multiples of this many tokens.
+pub const CACHE_STRIDE: usize = 256;
+
+impl Workload {
+    /// What a cache must have room for, over all the requests.
+    pub fn cache_tokens(self) -> usize {
+        self.concurrency
+            * (self.cached + self.tokens + self.generate).next_multiple_of(CACHE_STRIDE)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Device {

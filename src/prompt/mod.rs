@@ -7,7 +7,7 @@ mod text;
 pub mod tokenizer;
 
 use std::io::{Read, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail};
@@ -20,9 +20,12 @@ pub const TOKENIZER: &str = "tokenizer.json";
 #[derive(Clone)]
 pub struct Prompt {
     pub ids: Vec<u32>,
-    /// Absent where the ids are seeded for lack of a tokenizer.
+    /// Absent where the ids are seeded for lack of a tokenizer, or are an engine's own.
     pub text: Option<String>,
 }
+
+/// An engine's own tokenizer, which gives the ids of a text.
+pub type Encoder = Box<dyn Fn(&str) -> Result<Vec<u32>>>;
 
 /// Cuts prompts from one text, of which it tokenizes only as much as has been asked for.
 pub struct PromptMaker {
@@ -31,13 +34,20 @@ pub struct PromptMaker {
     file: Option<PathBuf>,
     /// The model's, if it is known.
     vocabulary: Option<usize>,
+    /// In place of the folder's tokenizer.
+    encoder: Option<Encoder>,
     tokenized: Tokenized,
 }
 
 impl PromptMaker {
     /// Without a tokenizer in `folder`, and without a `file`, a `vocabulary` gives seeded ids.
     pub fn new(folder: PathBuf, file: Option<PathBuf>, vocabulary: Option<usize>) -> Self {
-        Self { folder, file, vocabulary, tokenized: Tokenized::default() }
+        Self { folder, file, vocabulary, encoder: None, tokenized: Tokenized::default() }
+    }
+
+    /// Its prompts have ids and no text.
+    pub fn with_encoder(encoder: Encoder, file: Option<PathBuf>) -> Self {
+        Self { encoder: Some(encoder), ..Self::new(PathBuf::new(), file, None) }
     }
 
     pub fn is_seeded(&self) -> bool {
@@ -51,13 +61,23 @@ impl PromptMaker {
         if self.tokenized.ids.len() < tokens {
             self.prepare(tokens, Vec::new())?;
         }
-        Ok(self.tokenized.cut(tokens))
+        Ok(match self.encoder {
+            Some(_) => Prompt { ids: self.tokenized.ids[..tokens].to_vec(), text: None },
+            None => self.tokenized.cut(tokens),
+        })
     }
 
     /// Tokenizes the first `tokens` of the text, and returns the prompt of each of `whole`.
     pub fn prepare(&mut self, tokens: usize, whole: Vec<String>) -> Result<Vec<Prompt>> {
         if self.is_seeded() && whole.is_empty() {
             return Ok(Vec::new());
+        }
+        if let Some(encode) = &self.encoder {
+            self.tokenized.ids = encoded(encode, self.file.as_deref(), tokens)?;
+            return whole
+                .into_iter()
+                .map(|text| Ok(Prompt { ids: encode(&text)?, text: Some(text) }))
+                .collect();
         }
         let path = self.folder.join(TOKENIZER);
         if !path.exists() {
@@ -78,6 +98,17 @@ impl PromptMaker {
         let prompts = whole_ids.into_iter().zip(request.whole);
         Ok(prompts.map(|(ids, text)| Prompt { ids, text: Some(text) }).collect())
     }
+}
+
+/// At least `tokens` of the `file`, or of the built-in text.
+fn encoded(encode: &Encoder, file: Option<&Path>, tokens: usize) -> Result<Vec<u32>> {
+    const MOST_BYTES_OF_A_TOKEN: usize = 8;
+    let mut text = file.map(crate::files::read_text).transpose()?.unwrap_or_default();
+    if file.is_none() {
+        text::Sentences::new().extend(&mut text, MOST_BYTES_OF_A_TOKEN * tokens + 64);
+    }
+    let ids = encode(&text)?;
+    tokenizer::check_length(file, ids.len(), tokens).map(|()| ids)
 }
 
 fn in_a_child(request: &Request) -> Result<Tokenized> {

@@ -74,15 +74,20 @@ pub fn tokenize(request: &Request) -> Result<Tokenized> {
         progress.set_position(out.ids.len() as u64);
     }
     progress.finish_and_clear();
-    ensure!(
-        out.ids.len() >= request.tokens,
-        "{} has {}, but the longest prompt needs {}: use a longer text or shorter --tokens",
-        request.file.as_deref().unwrap_or(Path::new("the built-in text")).display(),
-        units::tokens(out.ids.len()),
-        units::count(request.tokens)
-    );
+    check_length(request.file.as_deref(), out.ids.len(), request.tokens)?;
     out.text.truncate(out.text.ceil_char_boundary(start + MARGIN_BYTES));
     Ok(out)
+}
+
+pub fn check_length(file: Option<&Path>, found: usize, needed: usize) -> Result<()> {
+    ensure!(
+        found >= needed,
+        "{} has {}, but the longest prompt needs {}: use a longer text or shorter --tokens",
+        file.unwrap_or(Path::new("the built-in text")).display(),
+        units::tokens(found),
+        units::count(needed)
+    );
+    Ok(())
 }
 
 /// Adds the tokens that begin in `start..end` of the text.

@@ -15,8 +15,6 @@ use crate::arms::python::harness;
 use crate::arms::spec::Spec;
 use crate::arms::{self, Arm, Place, Shared, Variables};
 
-const DEFAULT_ARMS: [&str; 3] = ["quadratic", "chunked", "streamed"];
-
 /// An arm as it was written, before its parameters and defaults are filled in.
 #[derive(Clone)]
 pub struct ArmSettings {
@@ -56,10 +54,10 @@ impl ArmSettings {
         Ok(arm)
     }
 
-    /// The arms that `names` lists, or the three default ones.
-    pub fn parse_all(names: &[String]) -> Result<Vec<Self>> {
+    /// The arms that `names` lists, or the default ones for the `model`.
+    pub fn parse_all(names: &[String], model: Option<&str>) -> Result<Vec<Self>> {
         match names {
-            [] => DEFAULT_ARMS.into_iter().map(Self::parse).collect(),
+            [] => arms::by_default(model).iter().map(|name| Self::parse(name)).collect(),
             _ => names.iter().map(|name| Self::parse(name)).collect(),
         }
     }
@@ -82,17 +80,7 @@ impl ArmSettings {
 
     /// Reads its options, builds its revision and finds its engine. It `will_run` samples, or only dry runs.
     pub fn make_ready(&self, settings: &Settings, will_run: bool) -> Result<ReadyArm> {
-        let (mut values, mut spec) =
-            (placeholders::of_parameters(&self.plan.parameters), self.spec.clone());
-        for (_, value) in spec.iter_mut().flat_map(|spec| &mut spec.options) {
-            *value = placeholders::fill(value, &values);
-        }
-        let mut arm = spec
-            .as_ref()
-            .map_or(Ok(Box::new(Own) as _), |spec| arms::read(spec, &settings.shared))?;
-        if spec.is_none() {
-            settings.shared.load.refuse()?;
-        }
+        let mut values = placeholders::of_parameters(&self.plan.parameters);
         let check_out = |it: &RevisionSettings| {
             it.check_out(&settings.base, &self.plan.env, settings.checkouts.as_deref())
         };
@@ -105,6 +93,16 @@ impl ArmSettings {
             ("harness".into(), harness::folder()?.display().to_string()),
             ("concurrency".into(), self.plan.concurrency().to_string()),
         ]);
+        let mut spec = self.spec.clone();
+        for (_, value) in spec.iter_mut().flat_map(|spec| &mut spec.options) {
+            *value = placeholders::fill(value, &values);
+        }
+        let mut arm = spec
+            .as_ref()
+            .map_or(Ok(Box::new(Own) as _), |spec| arms::read(spec, &settings.shared))?;
+        if spec.is_none() {
+            settings.shared.load.refuse()?;
+        }
         let filled = placeholders::fill_arm(&self.plan, &values);
         let variables = built
             .as_ref()

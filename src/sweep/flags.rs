@@ -15,10 +15,10 @@ pub struct Flags {
     /// A plan file with arms of your own. Flags outrank its keys
     #[arg(value_name = "PLAN.toml")]
     pub plan: Option<PathBuf>,
-    /// A folder, a hub id (org/name[@revision]) or `demo` [default: demo]
+    /// A folder, a .gguf, a hub id (org/name[@revision][:quantization]) or `demo` [default: demo]
     #[arg(long)]
     pub model: Option<String>,
-    /// The arms, the baseline first [default: quadratic,chunked,streamed]
+    /// The arms, the baseline first [default: llama.cpp for a GGUF, else quadratic,chunked,streamed]
     #[arg(long, value_delimiter = ',')]
     pub arms: Vec<String>,
     #[command(flatten)]

@@ -18,7 +18,7 @@ use crate::archive::trace::Purpose;
 use crate::archive::{FORMAT, VERSION};
 use crate::arms::Load;
 use crate::arms::subject::Subject;
-use crate::checkpoint::{self, Checkpoint};
+use crate::checkpoint::{self, Checkpoint, gguf};
 use crate::predict::limits::{Limits, footprint_bytes};
 use crate::predict::machine::Machine;
 use crate::predict::{Workload, search};
@@ -148,7 +148,8 @@ fn shape(checkpoint: &Checkpoint) -> ModelShape {
 }
 
 fn hash_model(folder: &Path) -> Result<BTreeMap<String, String>> {
-    let mut paths = checkpoint::weight_files(folder);
+    let mut paths =
+        if folder.is_file() { gguf::part_paths(folder) } else { checkpoint::weight_files(folder) };
     paths.extend(["config.json", prompt::TOKENIZER].map(|name| folder.join(name)));
     let hashes = paths.par_iter().filter(|path| path.is_file()).map(|path| {
         let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();

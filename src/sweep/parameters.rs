@@ -81,7 +81,7 @@ pub fn expand(arms: &[ArmSettings], axes: &Axes) -> Result<Vec<ArmSettings>> {
         let values = arm.spec.iter().flat_map(|spec| &spec.options).map(|(_, value)| value);
         for name in values.flat_map(|value| placeholders::names_in(value)) {
             ensure!(
-                axes.contains_key(name),
+                axes.contains_key(name) || (name == "checkout" && arm.revision.is_some()),
                 "there is no parameter {{{name}}}: add --parameter {name}=VALUES"
             );
         }

@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 use regex::{Captures, Regex};
 
 use crate::archive::key::{self, Parameters};
-use crate::archive::plan::{ArmPlan, Runner};
+use crate::archive::plan::{Api, ArmPlan, Runner};
 
 pub const NAMES: [&str; 11] = [
     "model",
@@ -87,10 +87,13 @@ impl ArmPlan {
     }
 
     pub fn needs_text(&self) -> bool {
-        matches!(self.runner, Runner::Server(_)) || self.uses("prompt_file")
+        self.server().is_some_and(|it| it.api != Api::LlamaServer) || self.uses("prompt_file")
     }
 
     pub fn needs_prompt(&self) -> bool {
-        self.builtin().is_some() || self.uses("token_ids") || self.needs_text()
+        self.builtin().is_some()
+            || self.server().is_some()
+            || self.uses("token_ids")
+            || self.needs_text()
     }
 }

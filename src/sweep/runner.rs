@@ -4,7 +4,7 @@ use std::fs;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use regex::Regex;
 use tempfile::TempDir;
 
@@ -13,7 +13,7 @@ use super::placeholders::{self, Values};
 use super::scrub::Scrubber;
 use crate::archive::key::Slot;
 use crate::archive::log::{Ending, Log, Run, Stream};
-use crate::archive::plan::{ArmPlan, Server};
+use crate::archive::plan::{Api, ArmPlan, Server};
 use crate::archive::protocol::ids_sha256;
 use crate::arms::{Place, Variables, builtin};
 use crate::launch::Launch;
@@ -21,6 +21,8 @@ use crate::launch::capture::Capture;
 use crate::launch::keeper::Spec;
 use crate::launch::server::Session;
 use crate::launch::server::client::{self, Client, LogProbabilities};
+use crate::launch::server::requests::Prompts;
+use crate::predict::Workload;
 use crate::probe::os;
 use crate::prompt::Prompt;
 
@@ -67,6 +69,13 @@ impl SampleRunner {
         let port = if arm.plan.uses("port") { client::free_port()? } else { 0 };
         let mut values = self.values_of_task(&task, port)?;
         values.extend(self.values_of_arm(arm));
+        let workload = Workload {
+            tokens: task.slot.cell.tokens,
+            generate: task.generate,
+            cached: arm.plan.server().map_or(0, |server| server.cached),
+            concurrency: arm.plan.concurrency(),
+        };
+        values.push(("cache_tokens".into(), workload.cache_tokens().to_string()));
         let mut filled = placeholders::fill_arm(&arm.plan, &values);
         // These may repeat the plan's PYTHONPATH, whose placeholders are filled only now.
         let added = arm.variables.iter().chain(&task.variables);
@@ -169,10 +178,13 @@ impl SampleRunner {
                 .collect(),
             ready_timeout: seconds(server.ready_timeout_seconds),
             warmup: server.warmup,
-            prompt: task
-                .prompt
-                .and_then(|prompt| prompt.text.clone())
-                .context("a server needs a prompt of text")?,
+            prompts: match (server.api, task.prompt) {
+                (Api::LlamaServer, Some(prompt)) => Prompts::Ids(prompt.ids.clone(), server.cached),
+                (_, Some(Prompt { text: Some(text), .. })) => Prompts::Text(text.clone()),
+                _ => bail!(
+                    "a server needs a prompt of text, which a GGUF's own tokenizer does not give"
+                ),
+            },
             generate: task.generate,
             concurrency: arm.concurrency(),
             requests: arm.requests(),

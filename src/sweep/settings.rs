@@ -65,7 +65,10 @@ impl Settings {
             })
         };
         let picked: Vec<_> = match (plan.arms.is_empty(), arms.is_empty()) {
-            (true, _) => ArmSettings::parse_all(arms)?,
+            (true, _) => {
+                let model = self.model.as_ref().or(plan.model.as_ref());
+                ArmSettings::parse_all(arms, model.map(|(name, _)| name.as_str()))?
+            }
             (false, true) => plan.arms.clone(),
             (false, false) => arms.iter().map(pick).collect::<Result<_>>()?,
         };

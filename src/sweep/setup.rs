@@ -11,7 +11,7 @@ use super::settings::Settings;
 use super::{budget, parameters};
 use crate::archive::plan::ArmPlan;
 use crate::arms::subject::Subject;
-use crate::checkpoint::source::{self, DEMO, Need};
+use crate::checkpoint::source::{self, DEMO, Located, Need};
 use crate::limits;
 use crate::probe::host;
 use crate::prompt::{PromptMaker, TOKENIZER};
@@ -57,11 +57,10 @@ impl Setup {
                 located = Some(source::locate(&name, &base, need)?);
             }
         }
-        let model = located.map(|it| Model {
-            name,
-            commit: it.commit,
-            subject: Subject::stored(it.folder),
-        });
+        let open = |it: Located| {
+            Subject::stored(it.folder).map(|subject| Model { name, commit: it.commit, subject })
+        };
+        let model = located.map(open).transpose()?;
         for (ready, model) in arms.iter_mut().zip(model.iter().cycle()) {
             ready.arm.fill_plan(&mut ready.plan, &model.subject)?;
         }
@@ -91,6 +90,9 @@ impl Setup {
     pub fn prompt_maker(&self, settings: &Settings) -> Option<PromptMaker> {
         let any_arm = |needs: fn(&ArmPlan) -> bool| self.arms.iter().any(|arm| needs(&arm.plan));
         let subject = &self.model.as_ref().filter(|_| any_arm(ArmPlan::needs_prompt))?.subject;
+        if let Some(encoder) = self.arms.iter().find_map(|ready| ready.arm.encoder(subject)) {
+            return Some(PromptMaker::with_encoder(encoder, settings.prompt_file.clone()));
+        }
         // Without a vocabulary there is no falling back on seeded ids, which are not text.
         let may_seed = subject.folder.join(TOKENIZER).exists() || !any_arm(ArmPlan::needs_text);
         let known =

@@ -24,7 +24,9 @@ pub fn trace(
 ) -> Result<Trace> {
     let variables = arm.arm.tracing_variables(&arm.place.env)?.filter(|_| was_measured);
     match (variables, arm.dry_traces.get(case)) {
-        _ if arm.plan.server().is_some() => bail!("a server is not traced"),
+        _ if arm.plan.server().is_some() && arm.arm.spec().is_none() => {
+            bail!("a server is not traced")
+        }
         (Some(variables), _) => run_traced(runner, arm, Task { variables, ..task }),
         (None, Some(trace)) => Ok(trace.clone()),
         (None, None) if arm.arm.spec().is_some() => bail!("{}", arm.facts.remarks.join("; ")),

@@ -75,7 +75,7 @@ fn other_weight_formats_are_refused_by_name() {
     fs::rename(desk.path("model/model.safetensors"), desk.path("model/pytorch_model.bin")).unwrap();
     refused(&desk, "--model model", &["pickled", "safetensors"]);
     desk.write("model.gguf", "GGUF");
-    refused(&desk, "--model model.gguf", &["GGUF", "server arm"]);
+    refused(&desk, "--model model.gguf", &["GGUF"]);
 }
 
 #[test]

@@ -8,7 +8,7 @@ use super::cells::Cell;
 use super::figures::{ABOVE, ALLOCATOR_PEAK, DEVICE_PEAK, WORK_PEAK};
 use crate::archive::key::CellKey;
 use crate::archive::plan::Class;
-use crate::archive::trace::{Source, Trace, TracedCell};
+use crate::archive::trace::{Purpose, Source, Trace, TracedCell};
 use crate::arms::{
     self,
     remedy::{Remedy, Symptom},
@@ -190,6 +190,9 @@ impl<'a> ExplainedCell<'a> {
             });
         }
         let measured_bytes = cell.and_then(|cell| measured_above_the_weights(cell, trace));
+        let arm = arms::recorded(own.spec.as_deref());
+        let is_mostly_cache = 3 * trace.bytes_for(Purpose::KvCache) > 2 * trace.peak_bytes;
+        let of_the_cache = arm.smaller_cache().filter(|_| is_mostly_cache);
         Self {
             key: &own.cell,
             dry: trace.dry,
@@ -198,8 +201,8 @@ impl<'a> ExplainedCell<'a> {
             measured_bytes,
             unaccounted_bytes: measured_bytes
                 .map(|bytes| (bytes as i64).saturating_sub(trace.peak_bytes as i64)),
-            remedy: symptom(own.cell.tokens, trace, &buffers)
-                .and_then(|it| arms::recorded(own.spec.as_deref()).remedy(&it)),
+            remedy: of_the_cache
+                .or_else(|| arm.remedy(&symptom(own.cell.tokens, trace, &buffers)?)),
             buffers,
             trace,
         }
@@ -230,7 +233,8 @@ fn measured_above_the_weights(cell: &Cell, trace: &Trace) -> Option<u64> {
         return less(&DEVICE_PEAK, trace.weights_bytes);
     }
     less(&ALLOCATOR_PEAK, trace.weights_bytes)
-        .or(less(&ABOVE, 0))
+        // An engine with a compute buffer makes that and its caches as it loads.
+        .or(less(&ABOVE, 0).filter(|_| trace.compute_bytes.is_none()))
         .or(less(&WORK_PEAK, trace.weights_bytes.saturating_add(trace.runtime_bytes)))
 }
 

@@ -181,7 +181,8 @@ impl Arm for PythonArm {
         Ok(ArmFacts { remarks: [self.remarks.clone(), untested].concat(), ..facts })
     }
 
-    fn fill_plan(&self, plan: &mut ArmPlan, _: &Subject) -> Result<()> {
+    fn fill_plan(&self, plan: &mut ArmPlan, subject: &Subject) -> Result<()> {
+        subject.refuse_gguf()?;
         let mut command = vec![self.interpreter.clone()];
         command.extend(self.arguments(Path::new("{harness}"), Path::new("{model}")));
         command.extend(
@@ -209,6 +210,7 @@ impl Arm for PythonArm {
     }
 
     fn dry_runs<'a>(&self, subject: &'a Subject, place: &Place) -> Result<DryRuns<'a>> {
+        subject.refuse_gguf()?;
         let mut command = interpreter::command(&self.interpreter, place)?;
         command.args(self.arguments(&harness::folder()?, &subject.folder)).arg("--dry");
         let chip = subject.supposing.chip.unwrap_or_default();

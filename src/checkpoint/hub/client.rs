@@ -206,14 +206,19 @@ impl Client {
         (path.starts_with('/') && !path.starts_with("//")).then_some(path)
     }
 
-    /// The names of a commit's files. Empty where a mirror does not list them.
-    pub fn listing(&self, id: &str, commit: &str) -> Vec<String> {
-        let answer =
-            self.request("GET", &format!("/api/models/{id}/revision/{commit}"), REDIRECTS).call();
-        let info: serde_json::Value =
-            answer.ok().and_then(|it| it.into_json().ok()).unwrap_or_default();
+    /// A revision's commit, and the names of its files.
+    pub fn listing(&self, id: &str, revision: &str) -> Result<(String, Vec<String>)> {
+        let path = format!("/api/models/{id}/revision/{}", revision.replace('/', "%2F"));
+        let unlisted = || format!("the hub does not list the files of {id}: check its spelling");
+        let response =
+            self.send(self.request("GET", &path, REDIRECTS))?.ok().with_context(unlisted)?;
+        let info: serde_json::Value = response.into_json().with_context(unlisted)?;
         let files = info["siblings"].as_array().into_iter().flatten();
-        files.filter_map(|file| Some(file["rfilename"].as_str()?.to_owned())).collect()
+        // Both become paths in the cache.
+        let is_plain = |name: &&str| name.split('/').all(|part| !["", ".", ".."].contains(&part));
+        let names = files.filter_map(|file| file["rfilename"].as_str().filter(is_plain));
+        let commit = info["sha"].as_str().filter(is_plain).unwrap_or(revision);
+        Ok((commit.into(), names.map(Into::into).collect()))
     }
 
     /// Reads a file from its start, in ranges that at most double what has been read.

@@ -32,7 +32,7 @@ impl Repository {
     }
 
     fn header(&self, commit: &str, name: &str) -> Result<Vec<u8>> {
-        let kept = self.folder.join(".headers").join(commit).join(name);
+        let kept = self.headers(commit).join(name);
         if let Ok(file) =
             File::open(self.snapshot(commit).join(name)).or_else(|_| File::open(&kept))
         {

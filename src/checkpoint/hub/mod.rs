@@ -2,6 +2,7 @@
 
 mod client;
 mod headers;
+mod quantized;
 
 use std::cell::Cell;
 use std::env;
@@ -15,6 +16,7 @@ use super::shards::{self, INDEX, PICKLE_ADVICE, SINGLE};
 use super::source::{self, Need};
 use crate::{console, files};
 use client::{Client, Lacking, Metadata, Unreachable};
+pub use quantized::split_quantization;
 
 const CONFIG: &str = "config.json";
 const TOKENIZER_FILES: [&str; 5] = [
@@ -107,7 +109,9 @@ impl Repository {
     /// A checkpoint's own code and its tokenizer's other forms. Fetching code does not run it.
     fn files_for_other_engines(&self, commit: &str) -> Vec<String> {
         let is_online = !offline() && !self.unreachable.get();
-        let mut names = if is_online { self.client.listing(&self.id, commit) } else { Vec::new() };
+        // A mirror may not list them.
+        let listed = is_online.then(|| self.client.listing(&self.id, commit).ok()).flatten();
+        let (_, mut names) = listed.unwrap_or_default();
         if names.is_empty() {
             return ["tokenizer.model", "merges.txt", "vocab.txt", "vocab.json"]
                 .map(Into::into)
@@ -122,6 +126,11 @@ impl Repository {
 
     fn snapshot(&self, commit: &str) -> PathBuf {
         self.folder.join("snapshots").join(commit)
+    }
+
+    /// Where the headers of a commit's weights are kept.
+    fn headers(&self, commit: &str) -> PathBuf {
+        self.folder.join(".headers").join(commit)
     }
 
     fn path(&self, revision: &str, name: &str) -> String {
@@ -148,7 +157,7 @@ impl Repository {
                 return Ok(known);
             }
             answer => answer?.ok().with_context(|| {
-                format!("{model} has no {CONFIG}: GGUF repositories are not supported, so use the model's safetensors")
+                format!("{model} has no {CONFIG}: if it holds GGUFs, add a quantization, like {model}:Q4_K_M")
             })?,
         };
         self.store(&path, &metadata, CONFIG)?;
@@ -203,7 +212,8 @@ impl Repository {
             }
         }
         put(&link, |new| {
-            std::os::unix::fs::symlink(Path::new("../../blobs").join(&metadata.etag), new)
+            let up = "../".repeat(2 + name.matches('/').count());
+            std::os::unix::fs::symlink(format!("{up}blobs/{}", metadata.etag), new)
         })
     }
 }

@@ -44,7 +44,7 @@ pub fn free_port() -> Result<u16> {
 
 impl LogProbabilities {
     pub fn first_for(api: Api) -> Self {
-        if api == Api::Completion { Self::Count } else { Self::Flag }
+        if api == Api::Chat { Self::Flag } else { Self::Count }
     }
 
     pub fn next(self) -> Option<Self> {
@@ -91,10 +91,10 @@ impl Client {
         known.or(ids.first().filter(|_| ids.len() == 1)).map(|id| (*id).to_owned())
     }
 
-    pub fn send(&self, prompt: &str, generate: usize) -> Reply {
+    pub fn send(&self, prompt: &Value, generate: usize) -> Reply {
         let mut body = json!({"max_tokens": generate, "temperature": 0, "stream": false});
         let path = match self.api {
-            Api::Completion => {
+            Api::Completion | Api::LlamaServer => {
                 body["prompt"] = json!(prompt);
                 "/v1/completions"
             }

@@ -2,16 +2,20 @@
 
 pub mod client;
 mod reply;
+pub mod requests;
 
 use std::sync::Barrier;
 use std::thread;
 use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
 
 use super::watchdog::Shared;
 use super::{POLL, lock};
 use crate::archive::protocol::Phase;
 use crate::archive::serving::{Completion, Reply, RequestFailure, Serving};
 use client::Client;
+use requests::Prompts;
 
 const WARMUP_PROMPT: &str = "Hi";
 /// A session ends after this many.
@@ -26,7 +30,7 @@ pub struct Session {
     pub model_names: Vec<String>,
     pub ready_timeout: Duration,
     pub warmup: bool,
-    pub prompt: String,
+    pub prompts: Prompts,
     pub generate: usize,
     pub concurrency: usize,
     pub requests: usize,
@@ -50,12 +54,20 @@ impl Session {
         }
         let mut serving = Serving { model: self.client.model.clone(), ..Serving::default() };
         lock(&shared.run).serving = Some(serving.clone());
-        match self.warmup.then(|| self.send_finding_a_form(WARMUP_PROMPT, 1, true)) {
+        match self.warmup.then(|| self.send_finding_a_form(&json!(WARMUP_PROMPT), 1, true)) {
             Some(broken @ Reply::Broken { .. }) => return lock(&shared.run).reply = Some(broken),
             Some(Reply::Completed(completion)) => {
                 serving.warmup_tokens = Some(completion.prompt_tokens.unwrap_or(0))
             }
             _ => {}
+        }
+        for slot in 0..self.concurrency {
+            let history = self.prompts.history(slot);
+            let reply =
+                (!history.is_empty()).then(|| self.in_slot(slot).client.send(&json!(history), 1));
+            if let Some(failure) = reply.filter(|it| !matches!(it, Reply::Completed(_))) {
+                return lock(&shared.run).reply = Some(failure);
+            }
         }
         end_load(shared);
         self.send_requests(shared, &mut serving);
@@ -67,6 +79,15 @@ impl Session {
             serving.settled_bytes = (!shared.is_over()).then(|| read_memory(shared, true));
             lock(&shared.run).serving = Some(serving);
         }
+    }
+
+    /// For a server that takes a slot, so that a request finds its own earlier turns.
+    fn in_slot(&self, number: usize) -> Self {
+        let mut session = self.clone();
+        if let Prompts::Ids(..) = self.prompts {
+            session.client.extra.insert("id_slot".into(), (number % self.concurrency).into());
+        }
+        session
     }
 
     fn send_requests(&mut self, shared: &Shared, serving: &mut Serving) {
@@ -111,14 +132,17 @@ impl Session {
     fn send_wave(&mut self, first: usize, count: usize) -> Vec<Timed> {
         let sent = Instant::now();
         if count == 1 {
-            let prompt = own_prompt(&self.prompt, first);
+            let prompt = self.prompts.of_request(first);
             return vec![(self.send_finding_a_form(&prompt, self.generate, false), sent.elapsed())];
         }
         let (together, session) = (Barrier::new(count), &*self);
         let send = |number| {
-            let prompt = own_prompt(&session.prompt, number);
+            let prompt = session.prompts.of_request(number);
             together.wait();
-            (session.clone().send_finding_a_form(&prompt, session.generate, false), sent.elapsed())
+            (
+                session.in_slot(number).send_finding_a_form(&prompt, session.generate, false),
+                sent.elapsed(),
+            )
         };
         thread::scope(|scope| {
             let threads: Vec<_> =
@@ -132,7 +156,7 @@ impl Session {
 
     /// Servers differ in how log-probabilities are asked for, and some give none. The form that is
     /// accepted is kept. Only a request that `is_tiny` is repeated when no reason is given.
-    fn send_finding_a_form(&mut self, prompt: &str, generate: usize, is_tiny: bool) -> Reply {
+    fn send_finding_a_form(&mut self, prompt: &Value, generate: usize, is_tiny: bool) -> Reply {
         loop {
             let reply = self.client.send(prompt, generate);
             let may_be_the_form = match &reply {
@@ -208,16 +232,4 @@ fn overlapped(replies: &[Timed]) -> Option<bool> {
         Some(busy) => busy > 1.1 * last,
         None => first / last > (1.0 / replies.len() as f64 + 1.0) / 2.0,
     })
-}
-
-/// The first request has the prompt that every arm gets. Each other opens with its own number, last
-/// digit first, in place of about as many tokens, so that no prefix cache can serve it.
-fn own_prompt(prompt: &str, number: usize) -> String {
-    if number == 0 {
-        return prompt.into();
-    }
-    let opening: String = number.to_string().chars().rev().collect();
-    let words = prompt.match_indices(' ').map(|(at, _)| at);
-    let rest = words.take_while(|at| *at < prompt.len() / 2).take(opening.len()).last();
-    format!("{opening}{}", &prompt[rest.unwrap_or(0)..])
 }

@@ -102,9 +102,10 @@ pub fn read(source: &Source, spanned: &Spanned<ArmFile>, mut keys: Keys) -> Resu
         file.server.is_none() || arm.plan.uses("port"),
         "{place}: a server must be given {{port}}, in its arguments or `env`"
     );
-    if file.rev.is_some() || file.build.is_some() || arm.plan.uses("checkout") {
+    let uses_a_checkout = arm.placeholders().contains("checkout");
+    if file.rev.is_some() || file.build.is_some() || uses_a_checkout {
         ensure!(
-            arm.plan.uses("checkout"),
+            uses_a_checkout,
             "{place}: this arm would not run its revision: write {{checkout}} in its command or `env`"
         );
         arm.revision = Some(RevisionSettings {
@@ -174,6 +175,7 @@ fn server(source: &Source, keys: &Keys, words: &[Spanned<Value>]) -> Result<Serv
         command: source.templates(words)?,
         ready: source.field(&field("ready"), path)?,
         ready_timeout_seconds: seconds("ready_timeout")?.unwrap_or(READY_TIMEOUT_SECONDS),
+        cached: 0,
         api: source.field(&field("api"), api)?.unwrap_or(Api::Completion),
         body: body.transpose()?.unwrap_or_default(),
         warmup: source
