@@ -3,8 +3,10 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
+use serde_json::json;
 use tiny_http::{Header, Method, Request, Response, Server};
 
+use crate::gguf::{gguf, install_llama_cpp};
 use crate::support::*;
 
 const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
@@ -23,7 +25,13 @@ fn answer(request: &Request) -> Response<std::io::Cursor<Vec<u8>>> {
     let error = |status, code| {
         Response::from_data([]).with_status_code(status).with_header(header("x-error-code", code))
     };
-    let [_, _, repository, _, revision, name] = request.url().split('/').collect::<Vec<_>>()[..]
+    if request.url() == "/api/models/org/quantized/revision/main" {
+        let names = ["m-IQ4_K.gguf", "m-Q4_K_M.gguf", "mmproj-Q4_K.gguf", "a/m-Q4_K.gguf"];
+        let listing = json!({"sha": COMMIT, "siblings": names.map(|it| json!({"rfilename": it}))});
+        return Response::from_data(listing.to_string());
+    }
+    let [_, _, repository, _, revision, name] =
+        request.url().splitn(6, '/').collect::<Vec<_>>()[..]
     else {
         return error(400, "");
     };
@@ -34,6 +42,7 @@ fn answer(request: &Request) -> Response<std::io::Cursor<Vec<u8>>> {
         ("bare", _) if name == "tokenizer.json" => return error(404, ""),
         ("absent", _) => return error(401, "RepoNotFound"),
         (_, "v9") => return error(404, "RevisionNotFound"),
+        ("quantized", _) if name == "a/m-Q4_K.gguf" => Ok(gguf().0),
         ("gemma4", _) => Ok(br#"{"model_type": "gemma4"}"#.to_vec()),
         _ => std::fs::read(in_repository("tests/checkpoints/nemotron-moe-bf16").join(name)),
     };
@@ -45,7 +54,7 @@ fn answer(request: &Request) -> Response<std::io::Cursor<Vec<u8>>> {
         .with_chunked_threshold(usize::MAX)
         .with_status_code(if range.is_some() { 206 } else { 200 })
         .with_header(header("x-repo-commit", COMMIT))
-        .with_header(header("etag", &name.replace('.', "-")))
+        .with_header(header("etag", &name.replace(['.', '/'], "-")))
 }
 
 impl Hub {
@@ -205,4 +214,22 @@ fn many_processes_share_one_cache() {
             });
         }
     });
+}
+
+#[test]
+fn only_the_header_of_a_gguf_is_fetched_for_an_estimate() {
+    let hub = Hub::start();
+    install_llama_cpp(&hub.desk);
+    let line =
+        |tag| format!("estimate --model org/quantized:{tag} --arms llama.cpp:bin=tools --json");
+    for variables in [&[][..], &[], &[("HF_HUB_OFFLINE", "1")]] {
+        assert_eq!(hub.run(&line("q4_k"), variables).json()["weights_bytes"], 3 << 20);
+    }
+    assert!(hub.sent_bytes.load(Ordering::Relaxed) <= 2 * gguf().1);
+    hub.run(&line("Q9_0"), &[]).exits(2).says(&["no GGUF in `Q9_0`", "m-Q4_K_M.gguf"]);
+
+    // The script is no server, but the file is whole by the time that shows.
+    hub.run("sweep --model org/quantized:Q4_K --arms llama.cpp:bin=tools", &[]).exits(2);
+    let snapshot = format!("hf/hub/models--org--quantized/snapshots/{COMMIT}/a/m-Q4_K.gguf");
+    assert!(std::fs::read(hub.desk.path(&snapshot)).unwrap() == gguf().0);
 }

@@ -16,6 +16,7 @@ mod estimate;
 mod explain;
 mod families;
 #[cfg(target_os = "linux")]
+mod gguf;
 mod gpu;
 mod hub;
 

@@ -1,0 +1,113 @@
+//! GGUF files, and the `llama.cpp` arm with shell scripts for its programs.
+
+use crate::support::*;
+
+const WEIGHTS_BYTES: usize = 3 << 20;
+const LOG: &str = "\
+llama_kv_cache: layer 0: dev = CPU
+llama_kv_cache: size = $(($4 / 256)).00 MiB ($4 cells, 1 layers, 1/1 seqs), K (f16): 1 MiB
+graph_reserve: reserving a graph for ubatch with n_tokens = 512
+sched_reserve: CPU compute buffer size = 7.00 MiB
+sched_reserve: CPU compute buffer size = 7.00 MiB
+| - Host | 18 = 3 + 1 + 14 |";
+
+fn text(text: &str) -> Vec<u8> {
+    [&(text.len() as u64).to_le_bytes(), text.as_bytes()].concat()
+}
+
+/// Of one layer, with an embedding of 1 MiB and a matrix of 2 MiB. It has the length of its header.
+pub fn gguf() -> (Vec<u8>, usize) {
+    let (word, long) = (|it: u32| it.to_le_bytes().to_vec(), |it: u64| it.to_le_bytes().to_vec());
+    let tensor = |name, rows, offset| {
+        [text(name), word(2), long(256), long(rows), word(0), long(offset)].concat()
+    };
+    let tokens = (0..1024).flat_map(|it| text(&format!("token {it}"))).collect();
+    let mut bytes = [
+        [b"GGUF".to_vec(), word(3), long(2), long(4)].concat(),
+        [text("general.architecture"), word(8), text("llama")].concat(),
+        [text("llama.block_count"), word(4), word(1)].concat(),
+        [text("llama.context_length"), word(4), word(100_000)].concat(),
+        [text("tokenizer.ggml.tokens"), word(9), word(8), long(1024), tokens].concat(),
+        tensor("token_embd.weight", 1024, 0),
+        tensor("blk.0.ffn_up.weight", 2048, 1 << 20),
+    ]
+    .concat();
+    let header_bytes = bytes.len().next_multiple_of(32);
+    bytes.resize(header_bytes + WEIGHTS_BYTES, 0);
+    (bytes, header_bytes)
+}
+
+/// Its cache takes 1 MiB for 256 tokens.
+pub fn install_llama_cpp(desk: &Desk) {
+    desk.tool("llama-server", "echo 'version: 9 (abc)'");
+    desk.tool("llama-fit-params", &format!("cat >&2 <<END\n{LOG}\nEND"));
+}
+
+pub fn desk_with_a_gguf() -> Desk {
+    let desk = Desk::new();
+    desk.write("my model.GGUF", gguf().0);
+    install_llama_cpp(&desk);
+    desk
+}
+
+const ESTIMATE: &str = "estimate --model 'my model.GGUF' --arms llama.cpp:bin=tools";
+
+#[test]
+fn an_estimate_is_what_the_build_logs() {
+    let desk = desk_with_a_gguf();
+    let cell = |flags: &str| {
+        let answer = desk.run(&format!("{ESTIMATE} --tokens 1000 --json {flags}")).json();
+        assert_has(&answer["methods"], &["llama.cpp 9 (abc)", "--cache-ram 0"]);
+        let sizes = ["weights_bytes", "kv_cache_bytes", "compute_bytes"];
+        sizes.map(|key| number(&answer["cells"][0][key]) / MIB)
+    };
+    assert_eq!(cell(""), [3.0, 4.0, 7.0]);
+    assert_eq!(cell("--cached 1000 --generate 100"), [3.0, 9.0, 7.0]);
+    // The embedding is also the head, so the GPU has a copy.
+    assert_eq!(cell("--machine rtx-4090"), [3.0, 4.0, 7.0]);
+    assert_eq!(cell("--machine m4-16gb"), [4.0, 4.0, 7.0]);
+}
+
+#[test]
+fn a_build_that_is_missing_or_cannot_be_read_is_an_error() {
+    let desk = desk_with_a_gguf();
+    let mut without = desk.command("estimate --model 'my model.GGUF'");
+    Ran::of(without.env("PATH", "")).exits(2).says(&["llama-server", "install llama.cpp with"]);
+    desk.tool("llama-fit-params", "echo 'Host 1 2 3'");
+    desk.run(ESTIMATE).exits(2).says(&["cannot be read", "logged no graph"]);
+    desk.tool("llama-fit-params", "echo 'error loading model: unknown architecture'; echo; exit 1");
+    desk.run(ESTIMATE).exits(2).says(&["unknown architecture"]);
+}
+
+#[test]
+fn a_model_and_an_arm_that_do_not_suit_each_other_are_refused() {
+    let desk = desk_with_a_gguf();
+    for command in ["estimate", "sweep"] {
+        desk.run(&format!("{command} --arms llama.cpp:bin=tools")).exits(2).says(&["needs a GGUF"]);
+        let line = format!("{command} --model 'my model.GGUF' --arms chunked");
+        desk.run(&line).exits(2).says(&["only the arm llama.cpp"]);
+    }
+    desk.run(&format!("{ESTIMATE} --bits 4")).exits(2).says(&["drop --bits"]);
+    desk.run(&format!("{ESTIMATE}:kv=q3")).exits(2).says(&["q8_0"]);
+}
+
+#[test]
+fn a_damaged_file_is_named_with_its_fault() {
+    let (desk, (whole, header_bytes)) = (desk_with_a_gguf(), gguf());
+    let with = |at: usize, bytes: &[u8]| [&whole[..at], bytes, &whole[at + bytes.len()..]].concat();
+    let damaged = [
+        (Vec::new(), "cut off"),
+        (whole[..header_bytes / 2].to_vec(), "cut off"),
+        (whole[..header_bytes + 100].to_vec(), "cut off"),
+        (with(0, b"<htm"), "not a GGUF"),
+        (with(4, &[1]), "version 1"),
+        (with(8, &[0xff; 8]), "it claims"),
+        (with(24, &[0xff; 8]), "damaged"),
+    ];
+    for (bytes, fault) in damaged {
+        desk.write("my model.GGUF", bytes);
+        desk.run(ESTIMATE).exits(2).says(&["my model.GGUF", fault]);
+    }
+    desk.write("a-00001-of-00002.gguf", whole);
+    desk.run("estimate --model a-00001-of-00002.gguf").exits(2).says(&["a-00002-of-00002.gguf"]);
+}
