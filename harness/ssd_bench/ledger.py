@@ -16,6 +16,7 @@ from typing import NamedTuple
 from . import protocol
 
 PACKAGE_FOLDER = os.path.dirname(__file__) + os.sep
+MEMORY_GRAIN = 8 * 2**20
 Answer = dict[str, object]
 # Of the text at each site so far, by which a line is known after a patch has moved it.
 LINE_HASHES: dict[str, int] = {}
@@ -115,7 +116,8 @@ def site(filename: str, line: int) -> str:
 
 
 def own_memory() -> int:
-    return protocol.process_memory(os.getpid())[0]
+    """Rounded up, so that it is the same from one run to the next."""
+    return -(-protocol.process_memory(os.getpid())[0] // MEMORY_GRAIN) * MEMORY_GRAIN
 
 
 def describe(error: BaseException, skipped_folder: str) -> str:

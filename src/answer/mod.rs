@@ -1,7 +1,11 @@
 //! Will it fit? A model, an arm, a machine and a load, answered by dry runs.
 
-use std::collections::BTreeMap;
-use std::time::Duration;
+pub mod bound;
+pub mod fit;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{LazyLock, Mutex};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
@@ -22,6 +26,7 @@ use crate::units;
 
 /// Where there is no terminal for a spinner, a line is printed each time that this has passed.
 const PATIENCE: Duration = Duration::from_secs(3);
+static SILENT_SINCE: LazyLock<Mutex<Instant>> = LazyLock::new(|| Mutex::new(Instant::now()));
 
 pub struct Question {
     pub subject: Subject,
@@ -53,6 +58,12 @@ pub struct Prediction {
 }
 
 impl Question {
+    /// The same on another machine, whose own limits hold.
+    pub fn move_to(&mut self, machine: &Machine) {
+        self.subject.supposing = self.subject.supposing.on(machine);
+        (self.machine, self.budget) = (Some(machine.clone()), None);
+    }
+
     /// Runs `ask` on an oracle of each arm, several at a time.
     pub fn ask_each<T: Send>(
         &self,
@@ -86,6 +97,14 @@ impl Question {
         )
     }
 
+    /// For a plot of each of `arms`, up to the longest of the `lengths`.
+    pub fn curves(&self, arms: &[ArmSettings], lengths: &[usize]) -> Result<Vec<Prediction>> {
+        let longest = lengths.iter().copied().max().unwrap_or(1);
+        let between = [1, 2, 4, 8, 12].map(|sixteenths| (longest * sixteenths).div_ceil(16));
+        let all: BTreeSet<_> = lengths.iter().copied().chain(between).collect();
+        self.ask_each(arms, |oracle| oracle.predict(&Vec::from_iter(all.clone())))
+    }
+
     pub fn predict(&self, lengths: &[usize]) -> Result<Vec<Prediction>> {
         let is_limited = self.machine.is_some() || self.budget.is_some();
         self.ask_each(&self.settings.arms, |oracle| {
@@ -102,9 +121,12 @@ impl Oracle<'_> {
     pub fn trace(&mut self, workload: Workload) -> Result<Trace> {
         let doing =
             format!("Tracing {} at {}", self.ready.plan.name, units::tokens(workload.tokens));
-        if self.spinner.is_hidden() && self.spinner.elapsed() > PATIENCE {
+        if let Ok(mut since) = SILENT_SINCE.lock()
+            && self.spinner.is_hidden()
+            && since.elapsed() > PATIENCE
+        {
             note(&doing);
-            self.spinner.reset_elapsed();
+            *since = Instant::now();
         }
         self.spinner.set_message(doing);
         (self.dry_runs)(workload)

@@ -5,8 +5,10 @@ use anyhow::{Result, ensure};
 use super::python::{self, Library, Package, as_tokens, one_of};
 use super::remedy::{CHUNKED_SCAN, Remedy};
 use super::spec::Spec;
+use super::tier::Tier;
 use super::{Arm, Shared};
-use crate::predict::Device;
+use crate::archive::trace::{Purpose, Trace};
+use crate::predict::{Device, Workload};
 use crate::units::MIB;
 
 /// mlx-lm's own `prefill_step_size`.
@@ -82,7 +84,41 @@ const LIBRARY: Library = Library {
         true => Remedy::new(CHUNKED_SCAN, spec.with("chunk", 64)),
         false => symptom.smaller_step(spec, "step", DEFAULT_STEP),
     },
+    tiers,
+    command,
 };
+
+fn tiers(spec: &Spec, workload: Workload) -> Vec<Tier> {
+    let mut tiers = vec![Tier::of_steps(spec.clone(), DEFAULT_STEP, None)];
+    // Of its programs, only the one for a lone prompt is as it is traced with a quantized cache.
+    if (workload.cached, workload.concurrency) == (0, 1) {
+        tiers.extend([8, 4].map(|bits| {
+            let loss = format!("a cache in {bits} bits");
+            Tier::of_steps(spec.with("kv_bits", bits), DEFAULT_STEP, Some(loss))
+        }));
+    }
+    tiers
+}
+
+fn command(spec: &Spec, model: &str, workload: Workload, trace: &Trace) -> Vec<String> {
+    let Workload { generate, cached, concurrency, .. } = workload;
+    let caches = trace.bytes_for(Purpose::KvCache) + trace.bytes_for(Purpose::RecurrentState);
+    // The server would keep the caches of ten more requests.
+    let (program, flags) = match (cached, concurrency) {
+        (0, 1) => ("generate", "--prompt -".into()),
+        (_, 1) => ("chat", String::new()),
+        (0, _) => ("server", format!("--decode-concurrency {concurrency} --prompt-cache-size 0")),
+        _ => {
+            ("server", format!("--decode-concurrency {concurrency} --prompt-cache-bytes {caches}"))
+        }
+    };
+    let mut words = vec![format!("mlx_lm.{program}"), "--model".into(), model.into()];
+    words.extend(format!("{flags} --max-tokens {generate}").split_whitespace().map(Into::into));
+    for (key, flag) in [("step", "--prefill-step-size"), ("kv_bits", "--kv-bits")] {
+        words.extend(spec.text(key).into_iter().flat_map(|value| [flag.into(), value.into()]));
+    }
+    words
+}
 
 pub fn read(spec: &Spec, shared: &Shared) -> Result<Box<dyn Arm>> {
     python::read(&LIBRARY, spec, shared)

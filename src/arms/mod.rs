@@ -9,6 +9,7 @@ pub mod python;
 pub mod remedy;
 pub mod spec;
 pub mod subject;
+pub mod tier;
 mod transformers;
 
 use std::collections::BTreeMap;
@@ -30,6 +31,7 @@ use builtin::Tuning;
 use remedy::{Remedy, Symptom};
 use spec::Spec;
 use subject::Subject;
+use tier::Tier;
 
 type Reader = fn(&Spec, &Shared) -> Result<Box<dyn Arm>>;
 
@@ -40,10 +42,18 @@ const PROVIDED: [(&str, Reader); 7] = [
     ("streamed", builtin::read),
     ("chunked-lazy", builtin::read),
     ("transformers", transformers::read),
-    ("mlx-lm", mlx_lm::read),
+    (OF_SAFETENSORS, mlx_lm::read),
     (OF_A_GGUF, llama_cpp::read),
 ];
 const OF_A_GGUF: &str = "llama.cpp";
+const OF_SAFETENSORS: &str = "mlx-lm";
+/// The engines that `fit` has commands for.
+pub const ADVISED: [&str; 2] = [OF_SAFETENSORS, OF_A_GGUF];
+
+/// The one of those that loads this model.
+pub fn advised_for(model: &str) -> &'static str {
+    if gguf::is_named_by(model) { OF_A_GGUF } else { OF_SAFETENSORS }
+}
 
 /// The arms that run where none is named.
 pub fn by_default(model: Option<&str>) -> &'static [&'static str] {
@@ -170,6 +180,22 @@ pub trait Arm: Send {
     }
 
     fn remedy(&self, symptom: &Symptom) -> Option<Remedy>;
+
+    /// From the most to the least preferred. It is empty for an engine that has no command of its own.
+    fn tiers(&self, _subject: &Subject) -> Vec<Tier> {
+        Vec::new()
+    }
+
+    /// The engine's own command for a `model` of this name, which needs what its `trace` does.
+    fn command(
+        &self,
+        _model: &str,
+        _: &Subject,
+        _: Workload,
+        _trace: &Trace,
+    ) -> Result<Vec<String>> {
+        Ok(Vec::new())
+    }
 
     /// For a peak that is mostly the KV cache.
     fn smaller_cache(&self) -> Option<Remedy> {

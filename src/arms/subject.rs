@@ -14,7 +14,7 @@ use crate::checkpoint::synth::Packing;
 use crate::checkpoint::{Checkpoint, shards, source};
 use crate::files;
 use crate::predict::Device;
-use crate::predict::machine::Chip;
+use crate::predict::machine::{Chip, Machine};
 
 /// What a dry run is to suppose of the model and the host.
 #[derive(Clone, Copy, Default)]
@@ -31,6 +31,10 @@ pub struct Supposing {
 }
 
 impl Supposing {
+    pub fn on(self, machine: &Machine) -> Self {
+        Self { device: Some(machine.device), chip: machine.chip, is_a_machine: true, ..self }
+    }
+
     fn packing(self) -> Option<Packing> {
         self.bits.map(|bits| Packing::new(bits, self.group_size))
     }

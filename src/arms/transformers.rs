@@ -63,6 +63,8 @@ const LIBRARY: Library = Library {
         true => Remedy::new(FUSED_ATTENTION, spec.with("attention", "sdpa")),
         false => symptom.smaller_step(spec, "step", symptom.tokens),
     },
+    tiers: |_, _| Vec::new(),
+    command: |_, _, _, _| Vec::new(),
 };
 
 pub fn read(spec: &Spec, shared: &Shared) -> Result<Box<dyn Arm>> {

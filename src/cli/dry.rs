@@ -16,6 +16,7 @@ use crate::limits;
 use crate::predict::Device;
 use crate::predict::machine::Machine;
 use crate::report::document::Block;
+use crate::report::plots;
 use crate::sweep::settings::Settings;
 use crate::units::{self, Lengths, count, size};
 
@@ -103,13 +104,15 @@ impl Circumstances {
                 machine.name,
                 machine.device.name()
             );
-            (supposing.device, supposing.chip, supposing.is_a_machine) =
-                (Some(machine.device), machine.chip, true);
+            supposing = supposing.on(machine);
         }
         Ok(Question {
             subject: Subject::described(
                 model,
-                Supposing { group_size: self.group_size, ..supposing },
+                Supposing {
+                    group_size: self.group_size.filter(|_| supposing.bits.is_some()),
+                    ..supposing
+                },
             )?,
             workload: self.shared.load.workload(1, self.generate.unwrap_or(DEFAULT_GENERATE)),
             settings,
@@ -211,6 +214,13 @@ impl Predicted {
         });
         lines.collect()
     }
+}
+
+/// Of `arms`, each with its name in the legend.
+pub fn charts(arms: &[(String, Prediction)], is_synthetic: bool) -> Vec<Block> {
+    let mut charts = plots::predicted::all(arms);
+    charts.iter_mut().for_each(|chart| chart.label_synthetic(is_synthetic));
+    charts.into_iter().map(Block::Chart).collect()
 }
 
 /// `room` is what the model's context has left for a prompt.

@@ -1,11 +1,16 @@
+use std::path::PathBuf;
+
 use anyhow::Result;
 use serde::Serialize;
+use serde_json::json;
 
-use super::dry::{Flags, Longest};
-use super::{print, print_json};
+use super::dry::{Flags, Longest, charts};
+use super::{print, print_json, write_page};
 use crate::analysis::Verdict;
+use crate::answer::bound::Bound;
 use crate::answer::{Prediction, Question};
 use crate::archive::trace::{Purpose, Trace};
+use crate::archive::writer;
 use crate::arms;
 use crate::predict::Device;
 use crate::predict::limits::{Limit, footprint_bytes};
@@ -24,6 +29,18 @@ Examples:
 pub struct Args {
     #[command(flatten)]
     flags: Flags,
+    /// Write estimate.html, one offline page with plots, and estimate.json
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    /// Print JSON for another program, and nothing else
+    #[arg(long, value_enum, ignore_case = true, conflicts_with_all = ["out", "cached"])]
+    export: Option<Export>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Export {
+    /// A bound on the peak of any request up to --tokens, or to the model's context
+    Admission,
 }
 
 #[derive(Serialize)]
@@ -127,7 +144,14 @@ struct Estimate<'a> {
     concurrency: usize,
 }
 
-pub fn run(Args { flags }: Args) -> Result<Verdict> {
+pub fn run(Args { flags, out, export }: Args) -> Result<Verdict> {
+    if let Some(Export::Admission) = export {
+        let (question, most) = (flags.question()?, flags.tokens.iter().flatten().copied().max());
+        let bounds =
+            question.ask_each(&question.settings.arms, |oracle| Bound::of(oracle, most))?;
+        return print_json(&json!({"arms": bounds})).map(|()| Verdict::Pass);
+    }
+    out.as_deref().map(writer::refuse_archives).transpose()?;
     let predicted = flags.predict()?;
     let question = &predicted.question;
     let traced = || predicted.arms.iter().flat_map(Prediction::traces);
@@ -153,10 +177,19 @@ pub fn run(Args { flags }: Args) -> Result<Verdict> {
         cached: question.workload.cached,
         concurrency: question.workload.concurrency,
     };
+    let mut document = describe(&estimate, predicted.fitting());
     if flags.json {
         print_json(&estimate)?
     } else {
-        print(&terminal::render(&describe(&estimate, predicted.fitting()).blocks))?
+        print(&terminal::render(&document.blocks))?
+    }
+    if let Some(out) = out {
+        let lengths: Vec<_> = estimate.cells.iter().map(|cell| cell.tokens).collect();
+        let curves = question.curves(&question.settings.arms, &lengths)?;
+        let named: Vec<_> = curves.into_iter().map(|it| (it.arm().to_owned(), it)).collect();
+        document.title = format!("Will {} fit?", flags.model);
+        document.blocks.splice(1..1, charts(&named, estimate.synthetic_weights));
+        write_page(&out, "estimate", &document, &estimate)?;
     }
     Ok(Verdict::Pass)
 }

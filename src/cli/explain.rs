@@ -4,19 +4,18 @@ use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 
 use super::dry::{self, Flags, Longest};
-use super::{command_to_repeat, print, print_json};
+use super::{command_to_repeat, print, print_json, write_page};
 use crate::analysis::buffers::Explanation;
 use crate::analysis::{Summary, Verdict, warnings};
 use crate::archive::plan::{ArmPlan, Runner};
 use crate::archive::{Archive, writer};
 use crate::checkpoint::{gguf, presets};
-use crate::console::note;
+use crate::interrupt;
 use crate::report::document::{Block, Document};
-use crate::report::{buffers, html, terminal};
+use crate::report::{buffers, terminal};
 use crate::sweep::arm::ArmSettings;
 use crate::sweep::settings::Settings;
 use crate::sweep::{Progress, Sweep};
-use crate::{files, interrupt};
 
 /// List the buffers that are alive at the peak, and the lines that make them
 #[derive(clap::Args)]
@@ -159,10 +158,7 @@ fn show(args: &Args, answer: &Answer, fitting: Vec<Block>) -> Result<Verdict> {
         print(&terminal::render(&document.blocks))?
     }
     if let Some(out) = &args.out {
-        std::fs::create_dir_all(out).with_context(|| format!("cannot create {}", out.display()))?;
-        files::replace(&out.join("explain.html"), html::render(&document)?)?;
-        files::replace(&out.join("explain.json"), serde_json::to_string_pretty(answer)? + "\n")?;
-        note(&format!("The page is {}", out.join("explain.html").display()));
+        write_page(out, "explain", &document, answer)?;
     }
     Ok(Verdict::of(answer.failures.is_empty() && answer.explanation.untraced.is_empty()))
 }

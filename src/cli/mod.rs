@@ -7,6 +7,7 @@ mod doctor;
 mod dry;
 mod estimate;
 mod explain;
+mod fit;
 mod machines;
 mod merge;
 mod prefill;
@@ -16,8 +17,9 @@ mod synth;
 mod verify;
 
 use std::io::Write;
+use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::{CommandFactory, Parser, Subcommand};
 use serde::Serialize;
 
@@ -25,6 +27,9 @@ use crate::analysis::{Summary, Verdict};
 use crate::archive::Archive;
 use crate::checkpoint::encoding::BITS;
 use crate::console::note;
+use crate::files;
+use crate::report::document::Document;
+use crate::report::html;
 
 /// Measure, archive and audit what prefill costs in memory
 #[derive(Parser)]
@@ -33,6 +38,7 @@ use crate::console::note;
     version,
     after_help = "\
 Examples:
+  ssd-bench fit --model qwen3.5-27b --bits 4 --machine m4-pro-48gb --tokens 128k
   ssd-bench sweep
   ssd-bench sweep --model org/name --tokens 1k..8k:1k
   ssd-bench sweep plan.toml
@@ -48,6 +54,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    Fit(fit::Args),
     Sweep(sweep::Args),
     Prefill(prefill::Args),
     Verify(verify::Args),
@@ -70,6 +77,7 @@ enum Command {
 
 pub fn run() -> Result<Verdict> {
     match Cli::parse().command {
+        Command::Fit(args) => fit::run(args),
         Command::Sweep(args) => sweep::run(args),
         Command::Prefill(args) => prefill::run(args),
         Command::Verify(args) => verify::run(args),
@@ -103,6 +111,16 @@ fn print(text: &str) -> Result<()> {
 
 fn print_json(value: &impl Serialize) -> Result<()> {
     print(&serde_json::to_string(value)?)
+}
+
+/// Writes `name`.html and `name`.json into `out`.
+fn write_page(out: &Path, name: &str, document: &Document, json: &impl Serialize) -> Result<()> {
+    std::fs::create_dir_all(out).with_context(|| format!("cannot create {}", out.display()))?;
+    let page = out.join(name).with_extension("html");
+    files::replace(&page, html::render(document)?)?;
+    files::replace(&page.with_extension("json"), serde_json::to_string_pretty(json)? + "\n")?;
+    note(&format!("The page is {}", page.display()));
+    Ok(())
 }
 
 /// The summary of an archive that has just been written.

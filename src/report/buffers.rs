@@ -5,9 +5,12 @@ use super::chart::{Chart, Point, Series, Style};
 use super::document::{ABSENT, Block, Document, Table, or_absent};
 use super::plots::TOKENS;
 use crate::analysis::buffers::{Difference, ExplainedCell, Explanation, HeldBuffer, Takeover};
+use crate::archive::trace::{Source, Trace};
 use crate::units::{self, count, counted, listed, percent, signed_size, size};
 
 const MOST_ROWS: usize = 8;
+/// The peak is one moment. In a stacked plot it also takes this many points on either side.
+const PEAK_WIDENING: usize = 6;
 
 pub fn add(document: &mut Document, explanation: &Explanation, synthetic: bool) {
     let arms = explanation.arms();
@@ -142,28 +145,38 @@ fn by_length(arms: &[Vec<&ExplainedCell>]) -> Chart {
 fn stacked(cell: &ExplainedCell, arm_index: usize) -> Chart {
     let (trace, timeline) = (cell.trace, &cell.trace.timeline);
     let x = |index: usize| 100.0 * index as f64 / (timeline.points.len().max(2) - 1) as f64;
-    let origins = timeline.sources.iter().map(|&index| Some(&trace.sources[index].origin));
+    let peak = timeline.points.iter().position(|row| row.iter().sum::<u64>() == trace.peak_bytes);
+    let shown =
+        |index: usize| peak.filter(|it| it.abs_diff(index) <= PEAK_WIDENING).unwrap_or(index);
     // What lasts lies at the bottom, and what comes and goes on top of it.
-    let mut layers: Vec<_> = origins.chain([None]).enumerate().collect();
-    layers.sort_by_key(|(_, origin)| origin.map_or(1, |it| if it.is_cache { 0 } else { 2 }));
-    let (mut series, mut heights) = (Vec::new(), vec![0.0; timeline.points.len()]);
-    for (column, origin) in layers {
+    let mut layers: Vec<_> =
+        timeline.sources.iter().copied().map(Some).chain([None]).enumerate().collect();
+    layers.sort_by_key(|(_, source)| {
+        source.map_or(1, |it| if trace.sources[it].origin.is_cache { 0 } else { 2 })
+    });
+    let (mut series, mut heights) = (Vec::<Series>::new(), vec![0.0; timeline.points.len()]);
+    for (column, source) in layers {
         let mut points = Vec::new();
-        for (index, (row, height)) in timeline.points.iter().zip(&mut heights).enumerate() {
+        for (index, height) in heights.iter_mut().enumerate() {
             let below = *height;
-            *height += row[column] as f64;
+            *height += timeline.points[shown(index)][column] as f64;
             points.push(Point { x: x(index), y: *height, range: (below, *height) });
         }
-        // The line comes first, since a long label loses its middle.
-        let label = origin.map_or("all others".into(), |it| format!("{} {}", it.words(), it.dtype));
-        let colour = Some(if origin.is_some() { column } else { super::chart::GREY });
+        let mut label = source.map_or("all others".into(), |it| legend(trace, it));
+        let namesakes = series.iter().filter(|it| it.label.starts_with(&label)).count();
+        if namesakes > 0 {
+            label += &format!(" ({})", namesakes + 1);
+        }
+        let colour = Some(if source.is_some() { column } else { super::chart::GREY });
         series.push(Series { label, colour, style: Style::Area, points });
     }
     series.reverse();
-    let peak = heights.iter().position(|height| *height == trace.peak_bytes as f64);
     series.push(Series {
         points: peak.map(|index| Point::at(x(index), heights[index])).into_iter().collect(),
-        ..Series::key(&format!("the peak, {}", size(trace.peak_bytes)), Style::Events(4))
+        ..Series::key(
+            &format!("the peak, {}, drawn wider than it lasts", size(trace.peak_bytes)),
+            Style::Events(4),
+        )
     });
     Chart {
         file: format!("buffers-{}.svg", arm_index + 1),
@@ -173,4 +186,13 @@ fn stacked(cell: &ExplainedCell, arm_index: usize) -> Chart {
         scale: Scale::Linear,
         series,
     }
+}
+
+/// A source's line, or else its name, with its shape at the peak, or else its largest.
+fn legend(trace: &Trace, index: usize) -> String {
+    let Source { origin, shapes, .. } = &trace.sources[index];
+    let name =
+        origin.site.as_deref().and_then(|site| site.rsplit('/').next()).unwrap_or(&origin.name);
+    let at_the_peak = trace.buffers.iter().find(|it| it.source == index).map(|it| &it.shape);
+    format!("{name} {}{:?}", origin.dtype, at_the_peak.or(shapes.first()).unwrap_or(&Vec::new()))
 }

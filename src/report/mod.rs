@@ -10,7 +10,7 @@ pub mod html;
 mod markdown;
 mod method;
 mod overview;
-mod plots;
+pub mod plots;
 mod tables;
 pub mod terminal;
 

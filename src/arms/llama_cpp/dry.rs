@@ -207,7 +207,7 @@ impl DryLoad<'_> {
         // A GPU's attention takes one layer's quantized cache in f16.
         let quantized = self.log.caches.iter().filter(|it| it.dtype.starts_with('q'));
         let unpacked =
-            quantized.map(|it| 4 * it.bytes / it.layers.len().max(1) as u64).max().unwrap_or(0);
+            quantized.map(|it| if it.dtype == "q8_0" { 2 } else { 4 } * it.bytes / it.layers.len().max(1) as u64).max().unwrap_or(0);
         // It copies the weights of a layer on the host for each long step.
         let on_the_host = self.tensors().filter(|it| !is_native && !self.is_counted(layer_of(it)));
         let copied = 2 * on_the_host

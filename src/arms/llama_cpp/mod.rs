@@ -14,6 +14,7 @@ use super::memo::{Known, Memo};
 use super::remedy::{Remedy, Symptom};
 use super::spec::Spec;
 use super::subject::Subject;
+use super::tier::Tier;
 use super::{Arm, Place, Shared};
 use crate::archive::key::CONCURRENCY;
 use crate::archive::manifest::ArmFacts;
@@ -107,9 +108,10 @@ impl LlamaCpp {
         Ok(words(&flags))
     }
 
-    /// Those of the server alone, which keep it to what was predicted.
-    fn bounding_flags(&self) -> Result<Vec<String>> {
-        let read = self.build()?.flags_to_read_weights();
+    /// Those of the server alone, which keep it to what was predicted. Weights that are mapped may be
+    /// held twice on a CPU, and a Mac leaves them out of a process's footprint.
+    fn bounding_flags(&self, reads_weights: bool) -> Result<Vec<String>> {
+        let read = if reads_weights { self.build()?.flags_to_read_weights() } else { "" };
         Ok(words(&format!("--fit off --cache-ram 0 --ctx-checkpoints {CHECKPOINTS} {read}")))
     }
 
@@ -187,7 +189,7 @@ impl Arm for LlamaCpp {
             vec![build.word(SERVER)],
             words("-m {model} --host 127.0.0.1 --port {port} -lv 4"),
             self.flags(build.device, "{cache_tokens}", concurrency)?,
-            self.bounding_flags()?,
+            self.bounding_flags(true)?,
         ];
         plan.runner = Runner::Server(Server {
             command: command.concat(),
@@ -271,6 +273,36 @@ impl Arm for LlamaCpp {
             true => Remedy::new("flash attention", self.spec.with("attention", "flash")),
             false => symptom.smaller_step(&self.spec, "step", DEFAULT_STEP),
         }
+    }
+
+    fn tiers(&self, subject: &Subject) -> Vec<Tier> {
+        let mut tiers = vec![Tier::of_steps(self.spec.clone(), DEFAULT_STEP, None)];
+        let device = subject.supposing.device.or(self.build.as_ref().map(|it| it.device));
+        let layers = subject.gguf.as_ref().and_then(|it| it.setting("block_count"));
+        if let Some(layers) = layers.filter(|&it| it > 0 && device == Some(Device::Cuda)) {
+            let arms = (1..=layers).rev().map(|count| self.spec.with("gpu_layers", count));
+            tiers.push(Tier { arms: arms.collect(), loss: None, is_slow: true });
+        }
+        tiers.extend(["q8_0", "q4_0"].map(|kv| {
+            Tier::of_steps(self.spec.with("kv", kv), DEFAULT_STEP, Some(format!("a cache in {kv}")))
+        }));
+        tiers
+    }
+
+    fn command(
+        &self,
+        model: &str,
+        _: &Subject,
+        workload: Workload,
+        trace: &Trace,
+    ) -> Result<Vec<String>> {
+        let source = if Path::new(model).exists() || model.starts_with('~') { "-m" } else { "-hf" };
+        let mut command = vec![self.build()?.word(SERVER), source.into(), model.into()];
+        // It would fetch and load the repository's vision model too.
+        command.extend((source == "-hf").then(|| "--no-mmproj".into()));
+        let (device, context) = (Device::of(trace), workload.cache_tokens().to_string());
+        let flags = self.flags(device, &context, workload.concurrency)?;
+        Ok([command, flags, self.bounding_flags(device == Device::Cpu)?].concat())
     }
 
     fn smaller_cache(&self) -> Option<Remedy> {

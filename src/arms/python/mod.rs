@@ -14,6 +14,7 @@ use super::own::TRACED_RUN;
 use super::remedy::{Remedy, Symptom};
 use super::spec::Spec;
 use super::subject::{Subject, Supposing};
+use super::tier::Tier;
 use super::{Arm, Place, Shared, Variables};
 use crate::archive::manifest::{ArmFacts, LibraryCopy};
 use crate::archive::plan::{ArmPlan, Runner};
@@ -57,6 +58,9 @@ pub struct Library {
     /// How a trace was made, what that was checked against, and what it leaves out.
     pub method: fn(&Trace) -> [&'static str; 3],
     pub remedy: fn(&Spec, &Symptom) -> Option<Remedy>,
+    pub tiers: fn(&Spec, Workload) -> Vec<Tier>,
+    /// One of its own programs, with its flags for a model of this name.
+    pub command: fn(&Spec, &str, Workload, &Trace) -> Vec<String>,
 }
 
 pub struct Package {
@@ -248,6 +252,30 @@ impl Arm for PythonArm {
             ([how, _, omits], _, true) => format!("{how}. These versions were not tested. {omits}"),
             (parts, ..) => parts.join(". "),
         }
+    }
+
+    fn tiers(&self, _: &Subject) -> Vec<Tier> {
+        (self.library.tiers)(&self.spec, self.shared.load.workload(0, 0))
+    }
+
+    fn command(
+        &self,
+        model: &str,
+        subject: &Subject,
+        workload: Workload,
+        trace: &Trace,
+    ) -> Result<Vec<String>> {
+        let mut command = (self.library.command)(&self.settings, model, workload, trace);
+        // On this host, it is the program of the environment that was traced.
+        for program in command.iter_mut().take(1).filter(|_| !subject.supposing.is_a_machine) {
+            let beside = which::which(&self.interpreter).map(|it| it.with_file_name(&program));
+            if let Some(path) =
+                beside.ok().filter(|it| it.exists() && which::which(&program).as_ref() != Ok(it))
+            {
+                *program = path.display().to_string();
+            }
+        }
+        Ok(command)
     }
 
     fn remedy(&self, symptom: &Symptom) -> Option<Remedy> {

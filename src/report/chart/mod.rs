@@ -16,6 +16,7 @@ const PLOT_HEIGHT: i32 = 350;
 const LEGEND_ROW: i32 = 22;
 /// What fits a row of the legend, counting a wide character as two.
 const LEGEND_CHARACTERS: usize = 56;
+const TITLE_CHARACTERS: usize = 80;
 // report.html restyles these three for dark mode.
 const INK: RGBColor = RGBColor(0x22, 0x22, 0x22);
 const RULE: RGBColor = RGBColor(0xDD, 0xDD, 0xDD);
@@ -103,7 +104,8 @@ impl Chart {
             let canvas = SVGBackend::with_string(&mut svg, (WIDTH as u32, height as u32))
                 .into_drawing_area();
             canvas.fill(&PAPER)?;
-            text(&canvas, &self.title, (12, 18), if self.title.len() > 56 { 15 } else { 19 })?;
+            let title = shortened_to(&self.title, TITLE_CHARACTERS);
+            text(&canvas, &title, (12, 18), if self.title.len() > 56 { 15 } else { 19 })?;
             self.draw_plot(&canvas)?;
             for (y, series) in
                 (PLOT_HEIGHT + LEGEND_ROW / 2..).step_by(LEGEND_ROW as usize).zip(legend)
@@ -237,10 +239,14 @@ fn text(canvas: &Canvas, text: &str, at: Pixel, size: u32) -> Result<()> {
 
 /// Cut in the middle, since the names of two arms often differ only at their ends.
 fn shortened(label: &str) -> String {
+    shortened_to(label, LEGEND_CHARACTERS)
+}
+
+fn shortened_to(label: &str, most: usize) -> String {
     let width = |c: char| {
         if c.is_ascii() && !c.is_ascii_uppercase() && !"mw@%".contains(c) { 1 } else { 2 }
     };
-    if label.chars().map(width).sum::<usize>() <= LEGEND_CHARACTERS {
+    if label.chars().map(width).sum::<usize>() <= most {
         return label.into();
     }
     let half = |characters: &mut dyn Iterator<Item = char>| -> Vec<char> {
@@ -248,7 +254,7 @@ fn shortened(label: &str) -> String {
         characters
             .take_while(|&c| {
                 used += width(c);
-                used < LEGEND_CHARACTERS / 2
+                used < most / 2
             })
             .collect()
     };

@@ -3,6 +3,7 @@
 mod by_length;
 mod by_parameter;
 mod over_time;
+pub mod predicted;
 
 use super::chart::axis::{Scale, Unit};
 use super::chart::{Chart, Point, Series};
