@@ -26,6 +26,12 @@ LABELS = """svg => [svg, ...svg.querySelectorAll("text")].map(element => {
     const {left, right, top, bottom} = element.getBoundingClientRect();
     return {left, right, top, bottom, text: element.textContent.trim()};
 })"""
+# The cells that hold one word, with no hyphen, and take more than one line for it.
+BROKEN_WORDS = """[...document.querySelectorAll("td")].filter(cell => {
+    const range = document.createRange();
+    range.selectNodeContents(cell);
+    return /^[\\w.:]+$/.test(cell.textContent) && range.getClientRects().length > 1;
+}).map(cell => cell.textContent)"""
 
 
 @pytest.fixture(scope="module")
@@ -74,6 +80,12 @@ def test_the_page_reads_on_any_screen(browser, report, width, scheme):
         # The finding, one plot, the table and what was not shown are on the first screen.
         for first in (charts[0], page.locator("table").first, page.locator(".note").first):
             assert first.bounding_box()["y"] < 800
+    check_charts(charts, paper)
+    assert page.evaluate(BROKEN_WORDS) == []
+    page.close()
+
+
+def check_charts(charts, paper):
     for chart in charts:
         assert chart.evaluate("svg => getComputedStyle(svg.querySelector('rect')).fill") == paper
         frame, *labels = chart.evaluate(LABELS)
@@ -81,4 +93,31 @@ def test_the_page_reads_on_any_screen(browser, report, width, scheme):
             assert frame["left"] <= label["left"] and label["right"] <= frame["right"], label
             assert frame["top"] <= label["top"] and label["bottom"] <= frame["bottom"], label
         assert [pair for pair in itertools.combinations(labels, 2) if overlap(*pair)] == []
+        legend = [it["text"] for it in labels if "[" in it["text"]]
+        assert len(legend) == len(set(legend))
+
+
+@pytest.mark.parametrize("width", [1280, 360])
+@pytest.mark.parametrize("command", ["estimate", "explain --dry"])
+def test_a_predicted_page_reads_on_any_screen(browser, tmp_path, command, width):
+    flags = "--model nemotron-3-nano-30b-a3b --bits 4 --machine m4-pro-48gb --tokens 2k,4k,8k"
+    subprocess.run([BINARY, *command.split(), *flags.split(), "--out", tmp_path], check=True)
+    page, (path,) = (
+        browser.new_page(viewport={"width": width, "height": 800}),
+        tmp_path.glob("*.html"),
+    )
+    page.goto(path.as_uri())
+    if shots := os.environ.get("SCREENSHOTS"):
+        page.screenshot(path=Path(shots, f"{path.stem}-{width}.png"), full_page=True)
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    assert page.locator("svg").count() >= 4
+    check_charts(page.locator("svg").all(), "rgb(255, 255, 255)")
+    page.close()
+
+
+def test_no_line_number_is_broken(browser):
+    page = browser.new_page(viewport={"width": 360, "height": 800})
+    page.goto((Path(__file__).parents[2] / "results/smollm2-transformers/report.html").as_uri())
+    assert page.locator("td", has_text="modeling_llama.py:").count() > 0
+    assert page.evaluate(BROKEN_WORDS) == []
     page.close()

@@ -16,6 +16,7 @@ mod estimate;
 mod explain;
 mod families;
 #[cfg(target_os = "linux")]
+mod fit;
 mod gguf;
 mod gpu;
 mod hub;

@@ -1,0 +1,106 @@
+//! `fit`, its page and the admission bound, on an engine whose cache takes 1 MiB for 256 tokens.
+
+use serde_json::{Value, json};
+
+use crate::gguf::{desk_with_a_gguf, gguf};
+use crate::support::*;
+
+const MODEL: &str = "--model 'my model.GGUF'";
+const ENGINE: &str = "--engines llama.cpp:bin=tools";
+
+/// Its compute buffer takes 1 MiB for each token of its step, and a quantized cache takes a half.
+fn desk() -> Desk {
+    let desk = desk_with_a_gguf();
+    let script = desk.read("tools/llama-fit-params").replace("7.00", "$8.00");
+    let script = script
+        .replace("$4 / 256", "$4 / 256 / $(case \"$*\" in *-ctk*) echo 2 ;; *) echo 1 ;; esac)");
+    desk.write("tools/llama-fit-params", script);
+    desk
+}
+
+fn fit(desk: &Desk, flags: &str, code: i32) -> Value {
+    let ran = desk.run(&format!("fit {MODEL} {ENGINE} --json {flags}")).exits(code);
+    serde_json::from_str::<Value>(&ran.stdout).unwrap()["choices"].clone()
+}
+
+#[test]
+fn the_default_comes_first_then_the_largest_step_and_then_a_loss() {
+    let desk = desk();
+    // The cache takes 313 MiB, and the rest about 60.
+    for (budget, arm, lossless) in [
+        ("900MiB", "", true),
+        ("700MiB", ":step=256", true),
+        ("550MiB", ":step=128", true),
+        ("480MiB", ":kv=q8_0:step=256", false),
+    ] {
+        let load = format!("--tokens 80000 --budget {budget}");
+        let (best, arm) = (&fit(&desk, &load, 0)[0], format!("llama.cpp:bin=tools{arm}"));
+        assert_eq!(json!([best["arm"], best["lossless"]]), json!([arm, lossless]));
+        let cell =
+            &desk.run(&format!("estimate {MODEL} --arms {arm} {load} --json")).json()["cells"][0];
+        assert_eq!(
+            json!([cell["fits"], cell["predicted_bytes"]]),
+            json!([true, best["predicted_bytes"]])
+        );
+    }
+}
+
+#[test]
+fn with_no_length_it_gives_the_longest_prompt() {
+    let desk = desk();
+    let choices = fit(&desk, "--budget 400MiB", 0);
+    assert_eq!(json!([choices[0]["lossless"], choices[1]["lossless"]]), json!([true, false]));
+    let (arm, longest) = (choices[0]["arm"].as_str().unwrap(), number(&choices[0]["tokens"]));
+    let flags = format!("--arms {arm} --budget 400MiB --tokens {longest},{}", longest + 1.0);
+    let cells = &desk.run(&format!("estimate {MODEL} {flags} --json")).json()["cells"];
+    assert_eq!(json!([cells[0]["fits"], cells[1]["fits"]]), json!([true, false]));
+    // The server needs room for the reply in the model's context.
+    assert_eq!(fit(&desk, "--budget 9GiB --generate 100", 0)[0]["tokens"], 99_900);
+    let too_long = format!("fit {MODEL} {ENGINE} --tokens 100000");
+    desk.run(&too_long).exits(2).says(&["room for a prompt of 99,992 tokens"]);
+}
+
+#[test]
+fn where_nothing_fits_it_names_the_closest_and_a_machine() {
+    let choices = fit(&desk(), "--tokens 80000 --budget 100MiB", 1);
+    assert_eq!(json!([choices[0]["fits"], list(&choices).len()]), json!([false, 1]));
+    assert_has(&choices[0]["arm"], &["kv=q8_0:step=128"]);
+    assert_has(&choices[0]["smallest_machine"], &["-8gb"]);
+}
+
+#[test]
+fn several_models_share_a_table_and_their_names_stay_text() {
+    let desk = desk();
+    desk.write("<b>$(x).gguf", gguf().0);
+    let line = format!(
+        "fit --model 'my model.GGUF,<b>$(x).gguf' {ENGINE} --tokens 4k --machine m4-16gb --out page"
+    );
+    let ran = desk.run(&line).exits(0).says(&["tools/llama-server -m '<b>$(x).gguf' -c 4352"]);
+    assert_eq!(ran.stdout.matches("room left").count(), 1);
+    let page = desk.read("page/fit.html");
+    assert_has(&page, &["the limit, 11.84 GiB", "KV cache, ", "&lt;b&gt;"]);
+    assert!(!page.contains("<b>"));
+    desk.run(&format!("fit {MODEL} --engines mlx-lm")).exits(2).says(&["only llama.cpp loads it"]);
+}
+
+#[test]
+fn the_admission_bound_is_above_every_dry_run() {
+    let desk = desk();
+    let arm = format!("estimate {MODEL} --arms llama.cpp:bin=tools");
+    let bound = &desk.run(&format!("{arm} --export admission")).json()["arms"][0];
+    assert_eq!(bound["max_total_tokens"], 100_000);
+    for (new, cached) in [(1.0, 0.0), (249.0, 0.0), (3.0, 99_000.0), (60_000.0, 30_000.0)] {
+        let of_piece = |it: &Value| {
+            let [constant, per_new, per_cached, by_total, step] =
+                ["constant", "new", "cached", "step_by_total", "step"].map(|key| number(&it[key]));
+            constant
+                + per_new * new
+                + per_cached * cached
+                + by_total * step.min(new) * (new + cached)
+        };
+        let most = list(&bound["pieces"]).iter().map(of_piece).fold(0.0, f64::max);
+        let cells = desk.run(&format!("{arm} --tokens {new} --cached {cached} --json")).json();
+        assert_within(most - number(&cells["cells"][0]["predicted_allocator_bytes"]), 0.0..0.3e9);
+    }
+    desk.run("estimate --export admission").exits(2).says(&["it has no step"]);
+}

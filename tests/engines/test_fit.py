@@ -1,0 +1,110 @@
+"""The commands that `fit` prints, run as they are, and the admission bound beside dry runs."""
+
+import json
+import os
+import random
+import re
+import runpy
+import socket
+import subprocess
+import time
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from test_llama_cpp import REPOSITORY, SMOLLM2
+from test_outside_arms import CHECKPOINTS, MIB, run
+
+
+def best_choice(model, tokens, budget):
+    """It is one with a smaller step, which `estimate` agrees with."""
+    flags = ["--model", model, "--tokens", tokens, "--budget", budget]
+    choice = run("fit", *flags)["choices"][0]
+    engine, step = choice["arm"].split(":step=")
+    arms = f"{choice['arm']},{engine}:step={2 * int(step)}"
+    assert [it["fits"] for it in run("estimate", *flags, "--arms", arms)["cells"]] == [True, False]
+    return choice
+
+
+def test_the_command_for_llama_cpp_serves_the_prompt_within_the_budget():
+    command = best_choice(SMOLLM2, 1000, 340 * MIB)["command"]
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    env = os.environ | {"LLAMA_ARG_PORT": str(port)}
+    server = subprocess.Popen(command, env=env, stderr=subprocess.DEVNULL)
+    body = json.dumps({"prompt": list(range(100, 1100)), "max_tokens": 8, "ignore_eos": True})
+    opener, reply = urllib.request.build_opener(urllib.request.ProxyHandler({})), None
+    while reply is None and server.poll() is None:
+        try:
+            reply = opener.open(f"http://127.0.0.1:{port}/v1/completions", body.encode())
+        except OSError as error:
+            assert getattr(error, "code", 503) == 503
+            time.sleep(0.1)
+    assert json.load(reply)["usage"]["total_tokens"] == 1008
+    status = Path(f"/proc/{server.pid}/status").read_text()
+    server.kill()
+    assert int(re.search(r"VmHWM:\s+(\d+)", status)[1]) * 1024 <= 340 * MIB
+
+
+def test_the_command_for_mlx_lm_takes_the_prompt_within_the_budget(wide_cache, tmp_path):
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        (wide_cache / name).write_bytes((CHECKPOINTS / "llama3-bf16" / name).read_bytes())
+    # The interpreter's share depends on what else is installed beside mlx-lm.
+    flags = ["--model", wide_cache, "--tokens", 1500, "--arms", "mlx-lm:step=512"]
+    budget = run("estimate", *flags)["cells"][0]["upper_bytes"]
+    command = best_choice(wide_cache, 1500, budget)["command"]
+    (tmp_path / "prompt").write_text("~" * 1499)
+    piped = json.dumps(["sh", "-c", 'exec "$@" < prompt', "sh", *command])
+    plan = f"[[arm]]\nname = 'a'\ncommand = {piped}"
+    (tmp_path / "plan.toml").write_text(plan)
+    flags = ["--tokens", 1500, "--reps", 1, "--out", "out"]
+    cell = run("sweep", "plan.toml", *flags, cwd=tmp_path)["cells"][0]
+    printed = json.loads((tmp_path / "out/samples.jsonl").read_text())["text"]
+    assert re.search(r"Prompt: (1499|1500) tokens", printed)
+    assert cell["process_peak_bytes"]["median"] <= budget
+
+
+# Dense, with a sliding window, with latent attention, and a hybrid.
+@pytest.mark.parametrize(
+    "model", ["llama-3.1-8b", "gemma-3-27b", "glm-4.7-flash", "nemotron-3-nano-30b-a3b"]
+)
+def test_the_bound_in_the_docs_is_just_above_every_dry_run(model, tmp_path, monkeypatch):
+    config = json.loads((REPOSITORY / f"assets/presets/{model}.json").read_text())
+    # Whole models take four times as long.
+    if not os.environ.get("WHOLE_MODELS"):
+        text_model = config.get("text_config", config)
+        text_model["num_hidden_layers"] = 6
+        if pattern := text_model.get("hybrid_override_pattern"):
+            text_model["hybrid_override_pattern"] = pattern[:6]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    flags = ["estimate", "--model", tmp_path, "--bits", 4, "--arms", "mlx-lm", "--device", "metal"]
+    exported = run(*flags, "--export", "admission")
+    (tmp_path / "bound.json").write_text(json.dumps(exported))
+    monkeypatch.chdir(tmp_path)
+    page = (REPOSITORY / "docs/fit.md").read_text()
+    Path("example.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
+    example = runpy.run_path("example.py")
+    most, seeded = exported["arms"][0]["max_total_tokens"], random.Random(0)
+    assert not example["admits"](1, most, 2**60)
+
+    def cells(cached, lengths):
+        found = run(*flags, "--cached", cached, "--tokens", ",".join(map(str, lengths)))["cells"]
+        return [(it["tokens"], cached, it["predicted_allocator_bytes"]) for it in found]
+
+    histories = [0, 256, *(seeded.randrange((most - 9010) // it) for it in (1, 1, 1, 1, 2, 2, 4, 8))]
+    lengths = [
+        [*seeded.sample(range(1, 2048), 6), *seeded.sample(range(2048, 9000), 6)]
+        + seeded.sample(range(9000, most - cached + 1), 8)
+        for cached in histories
+    ]
+    with ThreadPoolExecutor(2) as pool:
+        pairs = [it for found in pool.map(cells, histories, lengths) for it in found]
+    assert len(pairs) == 200
+    gaps = [
+        (example["bound"](new, cached) - peak, new, cached, peak) for new, cached, peak in pairs
+    ]
+    shares = [(gap / max(0.05 * peak, 0.3e9), new, c) for gap, new, c, peak in gaps if new >= 2048]
+    print(model, len(exported["arms"][0]["pieces"]), min(gaps), max(shares))
+    assert min(gaps)[0] >= 0
+    assert max(shares)[0] <= 1
