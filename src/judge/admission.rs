@@ -1,4 +1,9 @@
 //! Deciding, before a sample starts, whether it will fit.
+//!
+//! A sample that is too large can take the host down, but one that is wrongly refused leaves a hole
+//! in the sweep. So a sample starts if it fits even on a pessimistic prediction, and is refused only
+//! if a dry run or three shorter lengths show that it cannot. Between the two, the arm is run at a
+//! safe length to learn more, which is called a probe.
 
 use std::collections::BTreeMap;
 
@@ -9,15 +14,16 @@ use crate::law::classify::Series;
 use crate::law::{LEAST_NOISE, Law, Point};
 use crate::units::{self, MIB, count, listed, size};
 
-/// Growth below this says more about the runtime's noise than about the estimate.
+/// A process's peak varies from run to run, so two cells must be at least this far apart before
+/// they can tell how closely measurement follows the estimate.
 const TELLING_GROWTH: f64 = (128 * MIB) as f64;
 /// A probe takes about as long as a sample. After this many for one sample, the watchdog is the
 /// cheaper guard.
 const MOST_PROBES: usize = 6;
 /// A probe must be this many times the longest length so far, or its rise would be lost in the noise.
 const LEAST_PROBE_STRETCH: f64 = 1.15;
-/// The lengths that are tried for a probe lie this factor apart, so that one falls in any stretch
-/// that is worth a probe.
+/// The search for a safe probe shortens the length by this factor at each try. It is less than
+/// `LEAST_PROBE_STRETCH`, so that the search does not step over every length that is worth a probe.
 const PROBE_SPACING: f64 = 1.1;
 /// A parabola through three measured peaks can overshoot the fourth (by under 2% in the test
 /// below). A refusal must hold even if it overshoots by this factor.
@@ -162,8 +168,8 @@ impl History {
         self.loaded_bytes.or(manifest.shape().map(|shape| shape.weights_bytes)).unwrap_or(0) as f64
     }
 
-    /// What the points show that `tokens` will need at the least. One alone may be all fixed cost,
-    /// and two may have a step between them.
+    /// The least that `tokens` will need, to judge by the measured points. Fewer than three prove
+    /// nothing: one peak may be all fixed cost, and the rise between two may be a single jump.
     fn least_needed(&self, points: &[Point], tokens: f64) -> f64 {
         let [.., first, middle, last] = *points else { return 0.0 };
         let series =
@@ -179,8 +185,9 @@ impl History {
         }
     }
 
-    /// A length that fits even in the worst case, and that would tell more: halfway to `tokens`,
-    /// or as far that way as is safe, or else below the longest one so far.
+    /// A length for a probe, which must fit even in the worst case. The best is halfway to
+    /// `tokens`, or as near to that as is safe. If no longer length is safe, a shorter one still
+    /// helps, by giving the three points that a law needs.
     fn safe_probe(&self, manifest: &Manifest, points: &[Point], tokens: usize) -> Option<usize> {
         let (longest, floor) = (points.last()?.0, self.floor(manifest));
         let is_safe = |length: &f64| {
@@ -198,8 +205,9 @@ impl History {
     }
 }
 
-/// Continues from the last of the (estimated, measured) `pairs`, at the rate at which measurement
-/// has followed the estimate.
+/// A dry run can be off by a constant and by a factor, which the (estimated, measured) `pairs` of
+/// the shorter cells reveal. So this starts from the last measured peak, and adds the estimated
+/// growth since then, scaled as the earlier growth was.
 fn correct(estimate: f64, pairs: &[(f64, f64)], weights: f64) -> f64 {
     let (before, last) = match *pairs {
         [] => return estimate,
@@ -213,7 +221,8 @@ fn correct(estimate: f64, pairs: &[(f64, f64)], weights: f64) -> f64 {
     last.1 + LEDGER_ERROR * rate * (estimate - last.0).max(0.0)
 }
 
-/// From (tokens, peak) `points` alone. Growth is taken as quadratic until three say otherwise.
+/// A pessimistic peak at `tokens`, from measured (tokens, peak) `points` alone. One or two points
+/// cannot tell a line from a parabola, so all their growth is taken to be quadratic.
 fn extrapolate(points: &[(f64, f64)], floor: f64, tokens: f64) -> Option<f64> {
     let purely_quadratic = |(x0, y0): (f64, f64), (x1, y1): (f64, f64)| {
         y1 + (y1 - y0).max(0.0) * (tokens * tokens - x1 * x1) / (x1 * x1 - x0 * x0)
