@@ -99,12 +99,12 @@ impl Cpu {
 
     fn products_in_words(&self) -> String {
         let others = if self.shortcuts.pairs { "bf16" } else { "f32" };
-        match self.shortcuts.byte_block {
+        match self.shortcuts.bytes {
             _ if !self.is_narrow => String::new(),
-            Some(_) => format!(
+            true => format!(
                 ", products in 8-bit integers with 4-bit weights and in {others} with others"
             ),
-            None => format!(", products in {others}"),
+            false => format!(", products in {others}"),
         }
     }
 
@@ -353,7 +353,7 @@ impl Engine for Cpu {
         Ok(())
     }
 
-    fn evaluate_scan(&self, _: &scan::Scan, _: &Tensor) -> Result<()> {
+    fn evaluate_scan(&self, _: &mut scan::Scan, _: &Tensor) -> Result<()> {
         Ok(())
     }
 

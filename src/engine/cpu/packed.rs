@@ -63,11 +63,8 @@ impl Job {
 }
 
 impl Layout {
-    fn four_bit_group(self) -> Option<usize> {
-        match self.encoding {
-            Encoding::Affine { bits: 4, group, .. } => Some(group),
-            _ => None,
-        }
+    fn has_four_bit_codes(self) -> bool {
+        matches!(self.encoding, Encoding::Affine { bits: 4, .. })
     }
 
     /// The bytes of codes in `cols` columns of one row.
@@ -129,7 +126,7 @@ impl Packed {
     pub fn apply_expert<T: Float, U: Float>(&self, level: Level, job: Job, x: &[T], out: &mut [U]) {
         let x = View::new(x, self.cols);
         // Every task copies its part of `x`, and rounding it to bytes costs more than unpacking does.
-        let in_bytes = level.allowed.byte_block.and(self.layout.four_bit_group()).is_some();
+        let in_bytes = level.allowed.bytes && self.layout.has_four_bit_codes();
         let height =
             gemm::balanced_height(x.rows, if in_bytes { gemm::ROWS / 2 } else { gemm::ROWS });
         let width = self.task_width(height, job.beside * x.rows.div_ceil(height));
@@ -194,8 +191,8 @@ struct Transposed<'a> {
 }
 
 impl Panels for Transposed<'_> {
-    fn four_bit_group(&self) -> Option<usize> {
-        self.packed.layout.four_bit_group()
+    fn has_four_bit_codes(&self) -> bool {
+        self.packed.layout.has_four_bit_codes()
     }
 
     fn fill(
@@ -210,8 +207,8 @@ impl Panels for Transposed<'_> {
         let (cell, code_words) = packed.cell(expert, row, first_row);
         let (codes, scales) = cell.split_at(code_words);
         match (form, packed.layout.encoding) {
-            (Form::Bytes { block }, Encoding::Affine { group, scales: dtype, .. }) => {
-                unpack::cell_as_bytes(level, (group, dtype), block, codes, scales, panel);
+            (Form::Bytes, Encoding::Affine { group, scales: dtype, .. }) => {
+                unpack::cell_as_bytes(level, (group, dtype), codes, scales, panel);
             }
             (Form::Pairs, Encoding::Dense(Dtype::Bf16)) => {
                 panel.0[..codes.len()].copy_from_slice(bytemuck::cast_slice(codes));
@@ -330,11 +327,7 @@ fn every_shortcut_agrees_with_the_product_in_f32() {
         let largest = exact.iter().fold(0.0f32, |most, it| most.max(it.abs()));
         for level in super::simd::available() {
             let allowed = level.shortcuts();
-            assert!(
-                allowed.byte_block.is_some() || !level.name.starts_with("avx"),
-                "{}",
-                level.name
-            );
+            assert!(allowed.bytes || !level.name.starts_with("avx"), "{}", level.name);
             packed.apply(Level { allowed, ..level }, &x, &mut found);
             let error =
                 exact.iter().zip(&found).map(|(a, b)| (a - b.widen()).abs()).fold(0.0, f32::max);

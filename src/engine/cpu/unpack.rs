@@ -35,26 +35,23 @@ pub fn cell(
     }
 }
 
-/// 4-bit codes as bytes, in blocks of `block`. `Form::Bytes` describes them.
+/// 4-bit codes as bytes. `Form::Bytes` describes them.
 pub fn cell_as_bytes(
     level: Level,
     (group, dtype): (usize, Dtype),
-    block: usize,
     codes: &[Words],
     scales: &[Words],
     panel: &mut Panel,
 ) {
-    let blocks = codes.chunks_exact(block / 8).zip(panel.0.chunks_exact_mut(block / 4 + 4));
+    let blocks = codes.as_chunks::<4>().0.iter().zip(panel.0.as_chunks_mut::<{ RUN / 4 + 4 }>().0);
     dispatch!(level.vectors, simd => for (index, (codes, out)) in blocks.enumerate() {
-        let (bytes, last) = out.split_at_mut(block / 4);
-        for (run, out) in codes.as_chunks::<4>().0.iter().zip(bytes.as_chunks_mut::<8>().0) {
-            for (place, word) in run.iter().enumerate() {
-                let word = u32x16::load_array_ref(simd, word);
-                (word & 0x0F0F_0F0F).bitcast::<f32x16<_>>().store_array(&mut out[place]);
-                ((word >> 4) & 0x0F0F_0F0F).bitcast::<f32x16<_>>().store_array(&mut out[4 + place]);
-            }
+        let (bytes, last) = out.split_at_mut(RUN / 4);
+        for (place, word) in codes.iter().enumerate() {
+            let word = u32x16::load_array_ref(simd, word);
+            (word & 0x0F0F_0F0F).bitcast::<f32x16<_>>().store_array(&mut bytes[place]);
+            ((word >> 4) & 0x0F0F_0F0F).bitcast::<f32x16<_>>().store_array(&mut bytes[4 + place]);
         }
-        let [scale, bias] = float_pair(simd, dtype, scales, index * block / group);
+        let [scale, bias] = float_pair(simd, dtype, scales, index * RUN / group);
         scale.store_array(&mut last[0]);
         bias.store_array(&mut last[1]);
     });

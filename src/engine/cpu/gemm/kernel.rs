@@ -4,6 +4,7 @@
 
 use fearless_simd::{dispatch, f32x16, prelude::*};
 
+use super::left::RUN;
 use super::strip::{self, QUADS, Quad, Target};
 use super::{LANES, Panel, Write};
 use crate::engine::cpu::grid::Grid;
@@ -15,12 +16,10 @@ pub enum Form {
     Floats,
     /// Of bf16.
     Pairs,
-    /// The weights' own 4-bit codes, and activations rounded to bytes in blocks of this many. Each
+    /// The weights' own 4-bit codes, and activations rounded to bytes in blocks of `RUN`. Each
     /// block ends with one more quad: on the left its scale and its sum, and on the right the
     /// weights' scale and bias.
-    Bytes {
-        block: usize,
-    },
+    Bytes,
 }
 
 /// Some rows of the left operand times as many panels as the kernel takes at once.
@@ -111,26 +110,22 @@ impl<S: Simd> Floats for Portable<S> {
 #[derive(Clone, Copy, Default)]
 pub struct Shortcuts {
     pub pairs: bool,
-    /// The longest block that its sums hold.
-    pub byte_block: Option<usize>,
+    pub bytes: bool,
 }
 
 impl Level {
     /// Without a kernel in bytes that gets a small product wrong here.
     pub fn shortcuts(self) -> Shortcuts {
         #[cfg(target_arch = "x86_64")]
-        let (pairs, byte_block) = match self.avx512 {
-            Some(it) if it.has_vnni => (it.has_bf16, Some(64)),
-            _ => (false, self.vectors.as_avx2().map(|_| 32)),
+        let (pairs, bytes) = match self.avx512 {
+            Some(it) if it.has_vnni => (it.has_bf16, true),
+            _ => (false, self.vectors.as_avx2().is_some()),
         };
         #[cfg(target_arch = "aarch64")]
-        let (pairs, byte_block) = (false, self.dot_products.map(|_| 64));
+        let (pairs, bytes) = (false, self.dot_products.is_some());
         #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
-        let (pairs, byte_block) = (false, None);
-        Shortcuts {
-            pairs,
-            byte_block: byte_block.filter(|&block| self.multiplies_bytes_rightly(block)),
-        }
+        let (pairs, bytes) = (false, false);
+        Shortcuts { pairs, bytes: bytes && self.multiplies_bytes_rightly() }
     }
 
     /// How many panels `run` takes.
@@ -148,10 +143,10 @@ impl Level {
         match (product.form, self.avx512, self.vectors.as_avx2()) {
             (Form::Floats, Some(avx512), _) => return avx512.times_floats(product),
             (Form::Pairs, Some(avx512), _) => return avx512.times_pairs(product),
-            (Form::Bytes { .. }, Some(avx512), _) if avx512.has_vnni => {
+            (Form::Bytes, Some(avx512), _) if avx512.has_vnni => {
                 return avx512.times_bytes(product);
             }
-            (Form::Bytes { .. }, _, Some(avx2)) => {
+            (Form::Bytes, _, Some(avx2)) => {
                 return avx2.vectorize(
                     #[inline(always)]
                     || strip::times_panels::<_, 1>(super::x86::Avx2Bytes(avx2), product),
@@ -160,15 +155,15 @@ impl Level {
             _ => {}
         }
         #[cfg(target_arch = "aarch64")]
-        if let (Form::Bytes { .. }, Some(neon)) = (product.form, self.dot_products) {
+        if let (Form::Bytes, Some(neon)) = (product.form, self.dot_products) {
             return neon.times_bytes(product);
         }
         dispatch!(self.vectors, simd => strip::times_panels::<_, 1>(Portable(simd), product));
     }
 
     /// One row by one block, against plain integer arithmetic.
-    fn multiplies_bytes_rightly(self, block: usize) -> bool {
-        let (mut rng, words) = (fastrand::Rng::with_seed(0), block / 4);
+    fn multiplies_bytes_rightly(self) -> bool {
+        let (mut rng, words) = (fastrand::Rng::with_seed(0), RUN / 4);
         let (mut copy, mut panels) =
             ([Quad::default(); QUADS], Box::new([Panel::new(), Panel::new()]));
         let mut expected = [0.0; LANES];
@@ -190,13 +185,7 @@ impl Level {
             first_col: 0,
             write: Write::Replace,
         };
-        self.run(Product {
-            copy: &copy,
-            panels: &panels,
-            form: Form::Bytes { block },
-            depth: block,
-            target,
-        });
+        self.run(Product { copy: &copy, panels: &panels, form: Form::Bytes, depth: RUN, target });
         found == expected
     }
 }

@@ -6,7 +6,8 @@ use super::strip::Quad;
 use crate::engine::cpu::float::{Bf16, Float, convert};
 use crate::engine::cpu::grid::View;
 
-/// The values whose bytes make two quads: one of the even ones, and one of the odd.
+/// The values that are rounded to bytes with one scale. They make two quads: one of the even ones,
+/// and one of the odd. Twice as many would nearly double the error in SmolLM2's predictions.
 pub const RUN: usize = 32;
 
 #[inline(always)]
@@ -19,7 +20,7 @@ pub fn copy<T: Float>(part: View<T>, form: Form, strip: &mut [Quad]) {
         let (mut values, own) = ([0.0; DEPTH], strip[row..].iter_mut().step_by(part.rows));
         convert(part.row(row), &mut values);
         match form {
-            Form::Bytes { block } => to_bytes(&values[..part.cols], block, own),
+            Form::Bytes => to_bytes(&values[..part.cols], own),
             _ => {
                 let mut pairs: [Bf16; DEPTH] = [0; DEPTH];
                 convert(&values, &mut pairs);
@@ -51,30 +52,27 @@ fn interleave<T: Float>(part: View<T>, strip: &mut [Quad]) {
 
 /// A stored word's low nibbles are its even codes and its high ones the odd, so the bytes are too.
 #[inline(always)]
-fn to_bytes<'a>(values: &[f32], block: usize, mut quads: impl Iterator<Item = &'a mut Quad>) {
+fn to_bytes<'a>(values: &[f32], mut quads: impl Iterator<Item = &'a mut Quad>) {
     // Adding it leaves the nearest integer in the low bits.
     const ROUND: f32 = 1.5 * (1 << 23) as f32;
     // Its scale still has a finite inverse.
     const SMALLEST: f32 = 1e-30;
-    for values in values.chunks_exact(block) {
+    for values in values.as_chunks::<RUN>().0 {
         // By their bits, so that NaN is the largest and reaches the output.
         let largest = values.iter().fold(0, |most, value| most.max(value.abs().to_bits()));
         let scale = f32::from_bits(largest.max(SMALLEST.to_bits())) / 127.0;
         let (inverse, mut sum) = (scale.recip(), 0i32);
-        for run in values.as_chunks::<RUN>().0 {
-            let mut bytes = [0i8; RUN];
-            for (byte, value) in bytes.iter_mut().zip(run) {
-                *byte = (value * inverse + ROUND).to_bits() as i8;
-                sum += i32::from(*byte);
-            }
-            let mut halves = [[0u8; RUN / 2]; 2];
-            for (index, pair) in bytemuck::cast::<_, [u16; RUN / 2]>(bytes).into_iter().enumerate()
-            {
-                (halves[0][index], halves[1][index]) = (pair as u8, (pair >> 8) as u8);
-            }
-            for (half, quad) in halves.into_iter().zip(&mut quads) {
-                *quad = bytemuck::cast(half);
-            }
+        let mut bytes = [0i8; RUN];
+        for (byte, value) in bytes.iter_mut().zip(values) {
+            *byte = (value * inverse + ROUND).to_bits() as i8;
+            sum += i32::from(*byte);
+        }
+        let mut halves = [[0u8; RUN / 2]; 2];
+        for (index, pair) in bytemuck::cast::<_, [u16; RUN / 2]>(bytes).into_iter().enumerate() {
+            (halves[0][index], halves[1][index]) = (pair as u8, (pair >> 8) as u8);
+        }
+        for (half, quad) in halves.into_iter().zip(&mut quads) {
+            *quad = bytemuck::cast(half);
         }
         if let Some(quad) = quads.next() {
             *quad = [scale, scale * sum as f32, 0.0, 0.0];

@@ -19,7 +19,7 @@ use fearless_simd::dispatch;
 use super::float::{Bf16, Float, convert};
 use super::grid::{Grid, View};
 use super::simd::Level;
-use kernel::{Form, Product};
+use kernel::{Form, Product, Shortcuts};
 use strip::{QUADS, Quad, Target, strips};
 
 pub const LANES: usize = 16;
@@ -55,9 +55,8 @@ pub trait Panels {
     /// last column may hold anything.
     fn fill(&self, level: Level, form: Form, first_row: usize, first_col: usize, panel: &mut Panel);
 
-    /// The values that share a scale and a bias, if they are 4-bit codes.
-    fn four_bit_group(&self) -> Option<usize> {
-        None
+    fn has_four_bit_codes(&self) -> bool {
+        false
     }
 }
 
@@ -122,12 +121,10 @@ pub fn multiply<T: Float>(
     out: &mut Grid,
     write: Write,
 ) {
-    let form = match level.allowed.byte_block.zip(right.four_bit_group()) {
-        Some((most, group)) => {
-            Form::Bytes { block: if group.is_multiple_of(most) { most } else { left::RUN } }
-        }
-        None if level.allowed.pairs => Form::Pairs,
-        None => Form::Floats,
+    let form = match level.allowed {
+        Shortcuts { bytes: true, .. } if right.has_four_bit_codes() => Form::Bytes,
+        Shortcuts { pairs: true, .. } => Form::Pairs,
+        _ => Form::Floats,
     };
     let width = level.panels_at_once(form) * LANES;
     SCRATCH.with_borrow_mut(|(copy, panels)| {

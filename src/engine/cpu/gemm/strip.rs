@@ -6,6 +6,7 @@
 use std::ops::Range;
 
 use super::kernel::{Dot, Floats, Form, Product, Vector};
+use super::left::RUN;
 use super::{DEPTH, LANES, Write};
 use crate::engine::cpu::grid::Grid;
 use crate::engine::cpu::simd;
@@ -13,6 +14,8 @@ use crate::engine::cpu::simd;
 /// Neighbouring words in one row of the left operand, and one turn of the inner loop.
 pub type Quad = [f32; 4];
 pub const QUADS: usize = DEPTH / 4;
+/// Those that hold the bytes of one block.
+const BYTE_QUADS: usize = RUN / size_of::<Quad>();
 
 /// The rows of each strip. They are of about one height, since a short one leaves the FMA units waiting.
 #[inline(always)]
@@ -54,10 +57,10 @@ type Rows<'a> = &'a [[f32; LANES]];
 #[inline(always)]
 pub fn times_panels<D: Dot, const P: usize>(dot: D, product: Product) {
     let Product { copy, panels, form, depth, mut target } = product;
-    let (words, block_quads) = match form {
-        Form::Floats => (depth, 0),
-        Form::Pairs => (depth.div_ceil(2), 0),
-        Form::Bytes { block } => (depth / block * (block / 4 + 4), block / 16),
+    let words = match form {
+        Form::Floats => depth,
+        Form::Pairs => depth.div_ceil(2),
+        Form::Bytes => depth / RUN * 4 * (BYTE_QUADS + 1),
     };
     let panels: [Rows; P] = std::array::from_fn(|index| &panels[index].0[..words]);
     for rows in strips(copy.len() / QUADS) {
@@ -65,7 +68,7 @@ pub fn times_panels<D: Dot, const P: usize>(dot: D, product: Product) {
         macro_rules! by_height {
             ($($height:literal)*) => {
                 match rows.len() {
-                    $($height => times_strip::<D, $height, P>(dot, quads.as_chunks().0, panels, block_quads, &mut target),)*
+                    $($height => times_strip::<D, $height, P>(dot, quads.as_chunks().0, panels, &mut target),)*
                     height => unreachable!("a strip of {height} rows"),
                 }
             };
@@ -79,7 +82,6 @@ fn times_strip<D: Dot, const N: usize, const P: usize>(
     dot: D,
     strip: &[[Quad; N]],
     panels: [Rows; P],
-    block_quads: usize,
     target: &mut Target,
 ) {
     target.prefetch(N, P);
@@ -87,9 +89,12 @@ fn times_strip<D: Dot, const N: usize, const P: usize>(
     let zero = floats.splat(0.0);
     let (mut totals, turns) = ([[zero; P]; N], panels[0].len() / 4);
     if D::IS_INTEGER {
-        for first in (0..turns).step_by(block_quads + 1) {
-            let (mut sums, last) = ([[zero; P]; N], first + block_quads);
-            accumulate(dot, &mut sums, strip, panels, first..last);
+        let blocks = strip[..turns].as_chunks::<{ BYTE_QUADS + 1 }>().0;
+        for (index, strip) in blocks.iter().enumerate() {
+            let words = 4 * strip.len();
+            let panels = panels.map(|panel| &panel[index * words..][..words]);
+            let (mut sums, last) = ([[zero; P]; N], BYTE_QUADS);
+            accumulate(dot, &mut sums, strip, panels, 0..last);
             for panel in 0..P {
                 let (scale, bias) = (
                     floats.load(&panels[panel][4 * last]),

@@ -138,6 +138,23 @@ impl Dot for Bytes {
     }
 }
 
+/// Given intrinsics, the compiler regroups a block's additions and runs out of registers.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn add_products(mut sum: __m256i, codes: __m256i, bytes: __m256i) -> __m256i {
+    // SAFETY: it touches only these registers.
+    unsafe {
+        std::arch::asm!(
+            "vpmaddubsw {products}, {codes}, {bytes}",
+            "vpaddw {sum}, {sum}, {products}",
+            sum = inout(ymm_reg) sum, products = out(ymm_reg) _,
+            codes = in(ymm_reg) codes, bytes = in(ymm_reg) bytes,
+            options(nomem, nostack, preserves_flags),
+        );
+    }
+    sum
+}
+
 impl Dot for Avx2Bytes {
     type Floats = Portable<Avx2>;
     const IS_INTEGER: bool = true;
@@ -153,9 +170,7 @@ impl Dot for Avx2Bytes {
             (cast(left.to_array()), cast(right.to_array()), cast(sum.to_array()));
         for half in 0..2 {
             // SAFETY: `self` proves AVX2.
-            sum[half] = unsafe {
-                _mm256_add_epi16(sum[half], _mm256_maddubs_epi16(right[half], left[half]))
-            };
+            sum[half] = unsafe { add_products(sum[half], right[half], left[half]) };
         }
         self.floats().load(&cast(sum))
     }
