@@ -49,9 +49,12 @@ pub struct Args {
     /// Also print the last position's logits
     #[arg(long)]
     logits: bool,
-    /// For scripts/measure_bf16.py: the top token of each position that the head runs on
+    /// The top token of each position that the head runs on
     #[arg(long, hide = true)]
     top_tokens: bool,
+    /// For scripts/measure_bf16.py: write the logits of those positions to this file, as f32
+    #[arg(long, hide = true)]
+    logits_file: Option<PathBuf>,
     /// Print markers and phases as JSON lines, and last the result
     #[arg(long)]
     json: bool,
@@ -79,6 +82,7 @@ pub fn run(args: Args) -> Result<Verdict> {
         split,
         generate: args.generate,
         top_tokens: args.top_tokens,
+        logits_file: args.logits_file.as_deref(),
     };
     let mut outcome =
         match worker::run(job, &mut |line| if args.json { print_json(line) } else { Ok(()) }) {

@@ -11,6 +11,7 @@ pub mod scanner;
 use anyhow::{Context, Result};
 
 use crate::checkpoint::Checkpoint;
+use crate::checkpoint::encoding::Dtype;
 use crate::checkpoint::network::{Experts, Mixer, Mlp, Network, Sublayer};
 use crate::checkpoint::stored::{StoredMatrix, StoredVector};
 use crate::checkpoint::traverse::Convert;
@@ -45,8 +46,8 @@ pub struct Session<'a, E: Engine> {
     pub peak_block: Option<PeakBlock>,
     pub attention: AttentionMarker,
     pub head: HeadMarker,
-    /// If it is set, it gets the top token of each position that the head runs on.
-    pub top_tokens: Option<Vec<u32>>,
+    /// If it is set, it gets the logits of each position that the head runs on.
+    pub kept_logits: Option<Vec<f32>>,
 }
 
 /// A mixer with what it remembers of the sequence.
@@ -126,8 +127,16 @@ impl<E: Engine> Model<E> {
             peak_block: None,
             attention: AttentionMarker::default(),
             head: HeadMarker::default(),
-            top_tokens: None,
+            kept_logits: None,
         })
+    }
+
+    /// The logits of each row of `residual`.
+    fn project(&self, residual: E::Tensor) -> Result<E::Tensor> {
+        let Self { engine, network } = self;
+        let x = engine.rms_norm(&residual, &network.norm, network.scalars.norm_eps)?;
+        drop(residual);
+        engine.linear(&x, network.head.as_ref().unwrap_or(&network.embedding), "logits")
     }
 
     /// The logits that `Session::feed` returned, on the host and scaled.
@@ -239,22 +248,17 @@ impl<E: Engine> Session<'_, E> {
     /// Runs the head on every row of `residual`, and returns the last row's logits.
     fn head(&mut self, residual: E::Tensor) -> Result<E::Tensor> {
         let Model { engine, network } = self.model;
-        let x = engine.rms_norm(&residual, &network.norm, network.scalars.norm_eps)?;
-        drop(residual);
-        let logits =
-            engine.linear(&x, network.head.as_ref().unwrap_or(&network.embedding), "logits")?;
-        drop(x);
+        if let Some(kept) = &mut self.kept_logits {
+            // One row at a time, as the last position is: more rows would be rounded to bf16.
+            let rows = engine.to_host(&residual)?;
+            for row in rows.chunks(rows.len() / engine.rows(&residual)) {
+                let row = engine.tensor(row.to_vec(), row.len(), Dtype::F32)?;
+                kept.extend(self.model.read_logits(self.model.project(row)?)?);
+            }
+        }
+        let logits = self.model.project(residual)?;
         engine.evaluate(&[&logits])?;
         self.head.count(engine.rows(&logits));
-        if let Some(tokens) = &mut self.top_tokens {
-            let all = engine.to_host(&logits)?;
-            // Of equal logits the first wins, as in PyTorch.
-            let top = |row: &[f32]| (0..row.len()).min_by(|&a, &b| row[b].total_cmp(&row[a]));
-            tokens.extend(
-                all.chunks(all.len() / engine.rows(&logits))
-                    .filter_map(|row| Some(top(row)? as u32)),
-            );
-        }
         let last = engine.last_row(logits)?;
         engine.evaluate(&[&last])?;
         self.note_peak(network.sublayers.last().map_or(0, |last| last.layer), "head")?;

@@ -1,8 +1,9 @@
 //! One sample of a built-in arm, inside its fresh process.
 
+use std::path::Path;
 use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use crate::archive::protocol::{self, Line, LoadMarker, Outcome, PeakBlock, Phase, TopTwo};
 use crate::checkpoint::Checkpoint;
@@ -22,6 +23,8 @@ pub struct Job<'a> {
     pub generate: usize,
     /// Whether to print the top token of each position that the head runs on.
     pub top_tokens: bool,
+    /// Where to write the logits of those positions, as f32.
+    pub logits_file: Option<&'a Path>,
 }
 
 /// An error that fails the sample, where others mean bad input.
@@ -57,7 +60,7 @@ fn run_on<E: Engine>(
     recorder.end_phase("load", &model.engine)?;
 
     let mut session = model.session(strategy, job.ids.len() + job.generate.saturating_sub(1))?;
-    session.top_tokens = job.top_tokens.then(Vec::new);
+    session.kept_logits = (job.top_tokens || job.logits_file.is_some()).then(Vec::new);
     let mut scanner = BlockScanner::new(strategy);
     let logits = finite(session.logits_after(job.ids, job.split, &mut scanner)?)?;
     let prefill_seconds = recorder.end_phase("prefill", &model.engine)?;
@@ -66,7 +69,13 @@ fn run_on<E: Engine>(
     {
         recorder.mark(marker)?;
     }
-    if let Some(tokens) = session.top_tokens.take() {
+    let kept = session.kept_logits.take().unwrap_or_default();
+    if let Some(path) = job.logits_file {
+        std::fs::write(path, bytemuck::cast_slice(&kept))
+            .with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    if job.top_tokens {
+        let tokens: Vec<_> = kept.chunks(logits.len()).flat_map(|row| largest(row, 1)).collect();
         recorder.mark(Line::Marker { text: format!("top tokens: {tokens:?}") })?;
     }
     let peak_block =
