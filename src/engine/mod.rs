@@ -241,7 +241,7 @@ pub trait Engine: Sized {
         tokens: Range<usize>,
         state: &mut Self::Tensor,
     ) -> Result<()>;
-    fn evaluate_scan(&self, scan: &Self::Scan, state: &Self::Tensor) -> Result<()>;
+    fn evaluate_scan(&self, scan: &mut Self::Scan, state: &Self::Tensor) -> Result<()>;
     /// y: [batch · tokens, the rule's inner width].
     fn end_scan(&self, scan: Self::Scan) -> Result<Self::Tensor>;
 }

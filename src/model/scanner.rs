@@ -44,7 +44,7 @@ impl<E: Engine> Scanner<E> for BlockScanner {
             self.tally.blocks += 1;
             engine.scan_block(&mut scan, block, state)?;
             if !lazy {
-                engine.evaluate_scan(&scan, state)?;
+                engine.evaluate_scan(&mut scan, state)?;
                 self.tally.evaluations += 1;
             }
         }

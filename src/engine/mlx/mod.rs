@@ -263,8 +263,10 @@ impl Engine for Mlx {
         scan.block(self, tokens, state)
     }
 
-    fn evaluate_scan(&self, scan: &scan::Scan, state: &Array) -> Result<()> {
-        self.evaluate(&[&scan.y, state])
+    fn evaluate_scan(&self, scan: &mut scan::Scan, state: &Array) -> Result<()> {
+        scan.stages.drain(..).try_for_each(|stage| self.evaluate(&[&stage]))?;
+        self.evaluate(&[&scan.y])?;
+        self.evaluate(&[state])
     }
 
     fn end_scan(&self, scan: scan::Scan) -> Result<Array> {
