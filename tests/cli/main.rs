@@ -15,12 +15,11 @@ mod environments;
 mod estimate;
 mod explain;
 mod families;
-#[cfg(target_os = "linux")]
 mod fit;
 mod gguf;
+#[cfg(target_os = "linux")]
 mod gpu;
 mod hub;
-
 mod layers;
 mod ledger;
 mod machines;
