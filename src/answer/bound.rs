@@ -174,10 +174,8 @@ impl Piece {
     /// As much of the line's slope as the short steps allow goes to the term that shrinks with the step.
     fn of(Line { constant, slope }: Line, cover: &[Vec<Sample>], step: usize) -> Self {
         let short = cover.iter().flatten().filter(|it| it.share_of_a_step < 1.0 && it.total > 0.0);
-        // Without some of the slack, the one short step that touches the line would allow nothing.
-        let roomy = constant + slack(constant) / 2.0;
         let needed = short.map(|it| {
-            ((it.bytes - roomy) / it.total - slope * it.share_of_a_step)
+            ((it.bytes - constant) / it.total - slope * it.share_of_a_step)
                 / (1.0 - it.share_of_a_step)
         });
         let per_token = needed.fold(0.0, f64::max).min(slope);

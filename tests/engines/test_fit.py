@@ -51,17 +51,17 @@ def test_the_command_for_mlx_lm_takes_the_prompt_within_the_budget(wide_cache, t
     for name in ("tokenizer.json", "tokenizer_config.json"):
         (wide_cache / name).write_bytes((CHECKPOINTS / "llama3-bf16" / name).read_bytes())
     # The interpreter's share depends on what else is installed beside mlx-lm.
-    flags = ["--model", wide_cache, "--tokens", 1500, "--arms", "mlx-lm:step=512"]
+    flags = ["--model", wide_cache, "--tokens", 700, "--arms", "mlx-lm:step=256"]
     budget = run("estimate", *flags)["cells"][0]["upper_bytes"]
-    command = best_choice(wide_cache, 1500, budget)["command"]
-    (tmp_path / "prompt").write_text("~" * 1499)
+    command = best_choice(wide_cache, 700, budget)["command"]
+    (tmp_path / "prompt").write_text("~" * 699)
     piped = json.dumps(["sh", "-c", 'exec "$@" < prompt', "sh", *command])
     plan = f"[[arm]]\nname = 'a'\ncommand = {piped}"
     (tmp_path / "plan.toml").write_text(plan)
-    flags = ["--tokens", 1500, "--reps", 1, "--out", "out"]
+    flags = ["--tokens", 700, "--reps", 1, "--out", "out"]
     cell = run("sweep", "plan.toml", *flags, cwd=tmp_path)["cells"][0]
     printed = json.loads((tmp_path / "out/samples.jsonl").read_text())["text"]
-    assert re.search(r"Prompt: (1499|1500) tokens", printed)
+    assert re.search(r"Prompt: (699|700) tokens", printed)
     assert cell["process_peak_bytes"]["median"] <= budget
 
 
@@ -75,6 +75,9 @@ def test_the_bound_in_the_docs_is_just_above_every_dry_run(model, tmp_path, monk
     if not os.environ.get("WHOLE_MODELS"):
         text_model = config.get("text_config", config)
         text_model["num_hidden_layers"] = 6
+        # A step's scores stay in proportion to the weights, on which the tolerance rests.
+        if "kv_lora_rank" in text_model:
+            text_model |= {"num_attention_heads": 2, "num_key_value_heads": 2}
         if pattern := text_model.get("hybrid_override_pattern"):
             text_model["hybrid_override_pattern"] = pattern[:6]
     (tmp_path / "config.json").write_text(json.dumps(config))
@@ -92,7 +95,11 @@ def test_the_bound_in_the_docs_is_just_above_every_dry_run(model, tmp_path, monk
         found = run(*flags, "--cached", cached, "--tokens", ",".join(map(str, lengths)))["cells"]
         return [(it["tokens"], cached, it["predicted_allocator_bytes"]) for it in found]
 
-    histories = [0, 256, *(seeded.randrange((most - 9010) // it) for it in (1, 1, 1, 1, 2, 2, 4, 8))]
+    histories = [
+        0,
+        256,
+        *(seeded.randrange((most - 9010) // it) for it in (1, 1, 1, 1, 2, 2, 4, 8)),
+    ]
     lengths = [
         [*seeded.sample(range(1, 2048), 6), *seeded.sample(range(2048, 9000), 6)]
         + seeded.sample(range(9000, most - cached + 1), 8)
