@@ -171,7 +171,7 @@ def test_a_chunk_that_no_scan_takes_is_flagged(tmp_path):
     flags = ["--model", CHECKPOINTS / "llama3-bf16", "--arms", "mlx-lm:chunk=16", "--tokens", 40]
     measured = run("sweep", *flags, "--reps", 1, "--no-admission", cwd=tmp_path)
     for answer in (run("estimate", *flags), measured):
-        assert "`chunk` does nothing" in answer["warnings"][0]
+        assert any("`chunk` does nothing" in it for it in answer["warnings"])
 
 
 def test_buffers_are_paired_across_a_patch_that_moves_their_lines(tmp_path):
