@@ -10,7 +10,7 @@ use crate::report::document::one_line;
 
 /// Check an archive against its own checksums, plan, logs and samples, running nothing in it
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  ssd-bench audit results/demo")]
+#[command(after_help = "Example:\n  ssd-bench audit results/smollm2")]
 pub struct Args {
     #[arg(value_name = "DIR")]
     archive: PathBuf,

@@ -13,7 +13,7 @@ use crate::report::{self, export};
 
 /// Rebuild an archive's summaries, reports, plots and checksums from its samples
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  ssd-bench report results/demo")]
+#[command(after_help = "Example:\n  ssd-bench report results/smollm2")]
 pub struct Args {
     #[arg(value_name = "DIR")]
     archive: PathBuf,
