@@ -93,6 +93,9 @@ def test_the_process_peak_is_at_most_a_tenth_below_its_prediction(
         assert peak <= expected["predicted_bytes"] <= max(1.1 * peak, peak + 32 * MIB)
         assert cell["weights_bytes"] == pytest.approx(expected["weights_bytes"], abs=2 * MIB)
         assert (cell["markers"], cell["counted_tokens"]) == ("attributed", cell["tokens"])
+    for expected, cell in zip(predicted, summary["explanation"]["cells"], strict=True):
+        touched = cell["peak_bytes"] - expected["untouched_bytes"]
+        assert cell["measured_bytes"] - cell["unaccounted_bytes"] == touched
     assert summary["synthetic_weights"] == (name != "SmolLM2")
     run("audit", tmp_path)
 

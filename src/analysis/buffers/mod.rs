@@ -38,7 +38,7 @@ pub struct ExplainedCell<'a> {
     /// Above the weights.
     pub peak_bytes: u64,
     pub weights_bytes: u64,
-    /// The same peak in the cell's samples, and how far that is above the buffers.
+    /// The same peak in the cell's samples, and how far that is above the buffers that are touched.
     pub measured_bytes: Option<u64>,
     pub unaccounted_bytes: Option<i64>,
     pub buffers: Vec<HeldBuffer<'a>>,
@@ -190,6 +190,7 @@ impl<'a> ExplainedCell<'a> {
             });
         }
         let measured_bytes = cell.and_then(|cell| measured_above_the_weights(cell, trace));
+        let touched_bytes = trace.peak_bytes.saturating_sub(trace.untouched_bytes);
         let arm = arms::recorded(own.spec.as_deref());
         let is_mostly_cache = 3 * trace.bytes_for(Purpose::KvCache) > 2 * trace.peak_bytes;
         let of_the_cache = arm.smaller_cache().filter(|_| is_mostly_cache);
@@ -200,7 +201,7 @@ impl<'a> ExplainedCell<'a> {
             weights_bytes: trace.weights_bytes,
             measured_bytes,
             unaccounted_bytes: measured_bytes
-                .map(|bytes| (bytes as i64).saturating_sub(trace.peak_bytes as i64)),
+                .map(|bytes| (bytes as i64).saturating_sub(touched_bytes as i64)),
             remedy: of_the_cache
                 .or_else(|| arm.remedy(&symptom(own.cell.tokens, trace, &buffers)?)),
             buffers,
