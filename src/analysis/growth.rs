@@ -109,6 +109,8 @@ impl<'a> Growth<'a> {
             })
             .collect();
         let rest = Series { points: &beyond_kv_cache, noise, floor: 0.0 }.apparent().0;
+        // A load that changes with the length has made the cache, so what grows above it is not that.
+        let counts_the_cache = figure.growth != ABOVE_LOAD.growth;
         let buffers =
             law.zip(square_heads(manifest, arm)).map(|(law, heads)| law.c / (4.0 * heads as f64));
         Self {
@@ -120,7 +122,9 @@ impl<'a> Growth<'a> {
             between_tokens: law.map(|_| [points[0].0 as usize, longest as usize]),
             bytes_per_token: law.map(|law| law.b + 2.0 * law.c * longest),
             quadratic_buffers: buffers.filter(|_| class == Class::Quadratic),
-            flat_but_for_kv_cache: class == Class::Linear && rest == Class::Flat,
+            flat_but_for_kv_cache: counts_the_cache
+                && class == Class::Linear
+                && rest == Class::Flat,
             further_lengths: match class {
                 Class::TooFewPoints => further_lengths(&series, cells),
                 _ => Vec::new(),

@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -129,6 +130,14 @@ def test_plain_attention_holds_scores_of_step_by_context(models, name):
     assert (scores["name"], scores["shape_in_tokens"][1:]) == ("kq", ["512", "L + 256"])
     assert plain["remedy"]["arm"] == "llama.cpp:attention=flash"
     assert not {"kq", "compute buffer"} & {it["name"] for it in flash["buffers"]}
+
+
+def test_scores_that_grow_as_fast_as_the_cache_are_not_taken_for_it(tmp_path):
+    shutil.copytree(REPOSITORY / "results/smollm2-llama.cpp", tmp_path, dirs_exist_ok=True)
+    run("report", tmp_path)
+    laws = json.loads((tmp_path / "summary.json").read_text())["growth"]
+    plain = [it for it in laws if it["arm"] == "llama.cpp:attention=plain"]
+    assert [(it["class"], it["flat_but_for_kv_cache"]) for it in plain] == [("linear", False)] * 2
 
 
 def test_a_split_file_and_layers_on_the_host(tmp_path):
