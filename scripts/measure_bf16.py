@@ -33,12 +33,12 @@ Prompts = list[list[int]]
 Logits = Iterator[torch.Tensor]
 
 
-def ours(binary: str, model: str, prompts: Prompts, dtype: str, simd: str = "") -> Logits:
+def ours(binary: str, model: str, prompts: Prompts, dtype: str) -> Logits:
     words = [binary, "prefill", "--model", model, "--token-ids", "ids", "--logits-file", "logits"]
     words += ["--arm", f"streamed:engine=cpu:logits=all:dtype={dtype}"]
     for ids in prompts:
         Path("ids").write_text(json.dumps(ids))
-        subprocess.check_output(words, env=os.environ | {"SSD_BENCH_SIMD": simd})
+        subprocess.check_output(words)
         written = bytearray(Path("logits").read_bytes())
         yield torch.frombuffer(written, dtype=torch.float32).view(LENGTH, -1)[SCORED]
 
@@ -85,8 +85,7 @@ def main() -> None:
         convert(PRETRAINED, "4-bit", quantize=True, q_bits=4)
         print("| weights | engine | the same top token | KL divergence |")
         exact = list(ours(binary, "4-bit", prompts, "f32"))
-        for simd in filter(None, os.environ.get("LEVELS", "avx512,avx2").split(",")):
-            compare(f"4 bits | ours, {simd}", exact, ours(binary, "4-bit", prompts, "bf16", simd))
+        compare("4 bits | ours", exact, ours(binary, "4-bit", prompts, "bf16"))
         compare_llama_cpp(gguf)
         exact = list(ours(binary, PRETRAINED, prompts, "f32"))
         compare("bf16 | ours", exact, ours(binary, PRETRAINED, prompts, "bf16"))
