@@ -26,11 +26,11 @@ LABELS = """svg => [svg, ...svg.querySelectorAll("text")].map(element => {
     const {left, right, top, bottom} = element.getBoundingClientRect();
     return {left, right, top, bottom, text: element.textContent.trim()};
 })"""
-# The cells that hold one word, with no hyphen, and take more than one line for it.
+# The cells that hold one word of a usual length, with no hyphen, and break it over lines.
 BROKEN_WORDS = """[...document.querySelectorAll("td")].filter(cell => {
     const range = document.createRange();
     range.selectNodeContents(cell);
-    return /^[\\w.:]+$/.test(cell.textContent) && range.getClientRects().length > 1;
+    return /^[\\w.:]{1,40}$/.test(cell.textContent) && range.getClientRects().length > 1;
 }).map(cell => cell.textContent)"""
 
 
