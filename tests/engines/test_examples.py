@@ -38,11 +38,11 @@ def test_each_example_prints_what_the_page_shows(page, tmp_path):
         done = subprocess.run(
             line, shell=True, cwd=folder, env=env, capture_output=True, text=True, check=False
         )
-        assert done.returncode == (": fail." in shown), (line, done.stdout, done.stderr)
+        assert done.returncode == (": fail." in shown), f"{line}\n{done.stdout}{done.stderr}"
         folder /= line.partition("&& cd ")[2]
         printed = [parts(it) for it in done.stdout.splitlines()]
         for start, numbers in (parts(it) for it in shown.splitlines() if re.search(r"\w", it)):
             is_measured = re.match("ssd-bench (sweep|compare)|cat ", line)
             expected = pytest.approx(numbers, **MEASURED) if is_measured else numbers
             alike = [found[: len(numbers)] for text, found in printed if text.startswith(start)]
-            assert expected in alike, (line, start, numbers, done.stdout)
+            assert expected in alike, f"{line}\n{start} {numbers}\n{done.stdout}"
