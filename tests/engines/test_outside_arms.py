@@ -45,11 +45,12 @@ def test_a_sweep_of_outside_arms_is_attributed_traced_and_audited(tmp_path):
     run("audit", tmp_path)
 
 
+# SmolLM2 is in bf16, which PyTorch multiplies slowly on most processors.
 @pytest.mark.parametrize(
-    ("model", "source"),
-    [(SMOLLM2, "modeling_llama.py"), ("openai-community/gpt2", "modeling_gpt2.py")],
+    ("model", "source", "really_run"),
+    [(SMOLLM2, "modeling_llama.py", 256), ("openai-community/gpt2", "modeling_gpt2.py", 1000)],
 )
-def test_eager_attention_is_quadratic_and_sdpa_is_not(model, source):
+def test_eager_attention_is_quadratic_and_sdpa_is_not(model, source, really_run):
     eager, sdpa = "transformers:attention=eager", "transformers:attention=sdpa"
     flags = ["--model", model, "--tokens", "256,512,1000"]
     dry = run("explain", "--dry", "--arms", f"{eager},{sdpa}", *flags)
@@ -60,9 +61,10 @@ def test_eager_attention_is_quadratic_and_sdpa_is_not(model, source):
     assert "quadratic" not in [buffer["growth"] for buffer in last_cell(dry, sdpa)["buffers"]]
     assert source in dry["differences"][0]["gone"][0]["buffer"]
 
-    real = run("explain", "--model", model, "--arms", eager, "--tokens", 1000)["cells"][0]
+    real = run("explain", "--model", model, "--arms", eager, "--tokens", really_run)["cells"][0]
     assert not real["dry"]
-    assert last_cell(dry, eager)["peak_bytes"] == pytest.approx(real["peak_bytes"], rel=0.05)
+    (predicted,) = [it for it in dry["cells"] if (it["arm"], it["tokens"]) == (eager, really_run)]
+    assert predicted["peak_bytes"] == pytest.approx(real["peak_bytes"], rel=0.05)
     # The weights are mapped lazily, and must not count as the prefill's.
     assert real["unaccounted_bytes"] < 0.8 * real["weights_bytes"]
 
