@@ -15,7 +15,7 @@ use crate::arms;
 use crate::predict::Device;
 use crate::predict::limits::{Limit, footprint_bytes};
 use crate::predict::machine::Machine;
-use crate::report::document::{Block, Document, Table, or_absent};
+use crate::report::document::{Block, Document, Table, or_absent, size_unless_zero};
 use crate::report::terminal;
 use crate::units::{count, size};
 
@@ -206,12 +206,8 @@ const COLUMNS: [Column; 14] = [
         or_absent(Some(cell.activations_bytes).filter(|_| cell.compute_bytes.is_none()), size)
     }),
     (">compute buffer", |cell| or_absent(cell.compute_bytes, size)),
-    (">of it, never touched", |cell| {
-        or_absent(Some(cell.untouched_bytes).filter(|&it| it > 0), size)
-    }),
-    (">scan workspace", |cell| {
-        or_absent(Some(cell.scan_workspace_bytes).filter(|&it| it > 0), size)
-    }),
+    (">of it, never touched", |cell| size_unless_zero(cell.untouched_bytes)),
+    (">scan workspace", |cell| size_unless_zero(cell.scan_workspace_bytes)),
     (">runtime", |cell| size(cell.runtime_bytes)),
     (">footprint", |cell| or_absent(cell.footprint_bytes, size)),
     (">apart, on the host", |cell| or_absent(cell.host_bytes, size)),

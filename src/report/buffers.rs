@@ -2,7 +2,7 @@
 
 use super::chart::axis::{Scale, Unit};
 use super::chart::{Chart, Point, Series, Style};
-use super::document::{ABSENT, Block, Document, Table, or_absent};
+use super::document::{ABSENT, Block, Document, Table, or_absent, size_unless_zero};
 use super::plots::TOKENS;
 use crate::analysis::buffers::{Difference, ExplainedCell, Explanation, HeldBuffer, Takeover};
 use crate::archive::trace::{Source, Trace};
@@ -48,7 +48,7 @@ fn peaks(explanation: &Explanation) -> Table {
             count(cell.key.tokens),
             cell.key.arm_label(),
             size(cell.peak_bytes),
-            or_absent(Some(cell.trace.untouched_bytes).filter(|&it| it > 0), size),
+            size_unless_zero(cell.trace.untouched_bytes),
             or_absent(cell.measured_bytes, size),
             or_absent(unaccounted, |text| text),
             or_absent(cell.buffers.first(), HeldBuffer::words),

@@ -1,6 +1,7 @@
 //! A report before it has a format. All strings in it are plain text.
 
 use super::chart::Chart;
+use crate::units::size;
 
 pub enum Block {
     Heading(String),
@@ -62,6 +63,10 @@ impl Table {
 
 pub fn or_absent<T>(value: Option<T>, show: impl FnOnce(T) -> String) -> String {
     value.map_or(ABSENT.into(), show)
+}
+
+pub fn size_unless_zero(bytes: u64) -> String {
+    or_absent((bytes > 0).then_some(bytes), size)
 }
 
 /// Without the characters that could move a terminal's cursor, break a row, turn the text around
