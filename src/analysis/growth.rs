@@ -101,14 +101,17 @@ impl<'a> Growth<'a> {
         let followed = predicted.filter(is_followed);
         let (class, law) = series.settled(followed.map(|it| it.class));
 
-        let ledgers = &manifest.arms[arm_index].ledgers;
-        let beyond_kv_cache: Vec<_> = measured
-            .iter()
-            .filter_map(|(cell, spread)| {
-                Some((cell.length(), spread.median - ledgers.get(cell.case)?.kv_cache_bytes as f64))
-            })
-            .collect();
-        let rest = Series { points: &beyond_kv_cache, noise, floor: 0.0 }.apparent().0;
+        let is_flat_beyond_kv_cache = || {
+            let ledgers = &manifest.arms[arm_index].ledgers;
+            let beyond_kv_cache: Vec<_> = measured
+                .iter()
+                .filter_map(|(cell, spread)| {
+                    let kv_cache = ledgers.get(cell.case)?.kv_cache_bytes as f64;
+                    Some((cell.length(), spread.median - kv_cache))
+                })
+                .collect();
+            Series { points: &beyond_kv_cache, noise, floor: 0.0 }.apparent().0 == Class::Flat
+        };
         // A load that changes with the length has made the cache, so what grows above it is not that.
         let counts_the_cache = figure.growth != ABOVE_LOAD.growth;
         let buffers =
@@ -124,7 +127,7 @@ impl<'a> Growth<'a> {
             quadratic_buffers: buffers.filter(|_| class == Class::Quadratic),
             flat_but_for_kv_cache: counts_the_cache
                 && class == Class::Linear
-                && rest == Class::Flat,
+                && is_flat_beyond_kv_cache(),
             further_lengths: match class {
                 Class::TooFewPoints => further_lengths(&series, cells),
                 _ => Vec::new(),
