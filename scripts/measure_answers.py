@@ -11,6 +11,7 @@ its memory is that of its whole process tree.
 import json
 import shlex
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -39,7 +40,8 @@ def cost(binary: str, words: list[str], cache: str) -> str:
         subprocess.run(sweep, cwd=folder, check=True, stdout=subprocess.DEVNULL)
         lines = Path(folder, "out/samples.jsonl").read_text().splitlines()
     runs = [json.loads(line)["run"] for line in lines]
-    seconds, peak = (sorted(it[key] for it in runs)[1] for key in ("wall_seconds", "peak_bytes"))
+    seconds = statistics.median(run["wall_seconds"] for run in runs)
+    peak = statistics.median(run["peak_bytes"] for run in runs)
     return f"{seconds:.2f} s, {peak / 2**20:,.0f} MiB"
 
 
@@ -56,11 +58,11 @@ def main() -> None:
         for name, line in QUESTIONS.items():
             words = [binary, *shlex.split(line.format(gguf=shlex.quote(gguf)))]
             words += ["--python", sys.executable]
-            first = cost(binary, words, f"{folder}/cache-{{rep}}")
-            again = cost(binary, words, f"{folder}/cache-{{rep}}")
+            # Each repetition has a cache of its own, which is empty the first time.
+            with tempfile.TemporaryDirectory() as caches:
+                first = cost(binary, words, f"{caches}/{{rep}}")
+                again = cost(binary, words, f"{caches}/{{rep}}")
             print(f"| {name} | {first} | {again} |")
-            for cache in Path(folder).glob("cache-*"):
-                shutil.rmtree(cache)
         peer = ["llama-fit-params", "-m", gguf, "-c", "32768", "--fit-print", "on"]
         print(f"| `llama-fit-params` | {cost(binary, peer, folder)} | |")
 
