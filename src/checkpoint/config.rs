@@ -9,6 +9,8 @@ use crate::{files, limits};
 
 /// The key with which `synth` labels its weights.
 pub const SYNTHETIC: &str = "ssd_bench_synthetic";
+/// Where a quantizer leaves its settings.
+pub const QUANTIZATION: [&str; 3] = ["quantization", "quantization_config", "compression_config"];
 
 #[derive(Clone)]
 pub struct Config {
@@ -52,6 +54,11 @@ impl Config {
 
     pub fn is_synthetic(&self) -> bool {
         self.get(SYNTHETIC).is_some()
+    }
+
+    pub fn is_quantized(&self) -> bool {
+        let config = self.text_model();
+        QUANTIZATION.iter().any(|key| config.get(key).is_some())
     }
 
     /// A config of the same file that has no keys.

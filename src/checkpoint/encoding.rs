@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::{Result, bail, ensure};
 use half::{bf16, f16};
 
-use super::config::Config;
+use super::config::{Config, QUANTIZATION};
 use super::spec::{Layout, MatrixSpec, Precision};
 
 pub use crate::archive::builtin::Dtype;
@@ -187,8 +187,7 @@ pub struct Quantization {
 
 impl Quantization {
     pub fn read(config: &Config) -> Result<Self> {
-        let keys = ["quantization", "quantization_config", "compression_config"];
-        let Some(key) = keys.into_iter().find(|key| config.get(key).is_some()) else {
+        let Some(key) = QUANTIZATION.into_iter().find(|key| config.get(key).is_some()) else {
             return Ok(Self::default());
         };
         let section = config.section(key);

@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value};
 
-use super::config::{Config, SYNTHETIC};
+use super::config::{Config, QUANTIZATION, SYNTHETIC};
 
 /// The keys under which published configs nest it. `thinker_config` nests it once more.
 const KEYS: [&str; 6] = [
@@ -14,12 +14,8 @@ const KEYS: [&str; 6] = [
     "thinker_config",
 ];
 /// What the outer config may say on the text model's behalf.
-const INHERITED: [&[&str]; 4] = [
-    &["model_type"],
-    &["dtype", "torch_dtype"],
-    &["quantization", "quantization_config", "compression_config"],
-    &[SYNTHETIC],
-];
+const INHERITED: [&[&str]; 4] =
+    [&["model_type"], &["dtype", "torch_dtype"], &QUANTIZATION, &[SYNTHETIC]];
 const TIED: &str = "tie_word_embeddings";
 
 fn nesting_key(values: &Map<String, Value>) -> Option<&'static str> {

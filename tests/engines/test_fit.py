@@ -5,8 +5,10 @@ import os
 import random
 import re
 import runpy
+import shlex
 import socket
 import subprocess
+import sys
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -63,6 +65,23 @@ def test_the_command_for_mlx_lm_takes_the_prompt_within_the_budget(wide_cache, t
     printed = json.loads((tmp_path / "out/samples.jsonl").read_text())["text"]
     assert re.search(r"Prompt: (699|700) tokens", printed)
     assert cell["process_peak_bytes"]["median"] <= budget
+
+
+def test_weights_are_converted_only_where_that_gives_the_predicted_size(tmp_path):
+    def notes(model):
+        flags = ["--model", CHECKPOINTS / model, "--machine", "m1-8gb", "--tokens", 10]
+        return " ".join(run("fit", *flags, "--bits", 4)["choices"][0]["notes"])
+
+    def weights(model, *flags):
+        answer = run("estimate", "--model", model, "--arms", "mlx-lm", "--tokens", 10, *flags)
+        return answer["cells"][0]["weights_bytes"]
+
+    assert "mlx_lm.convert" not in notes("qwen3.5-dense-mlx-8bit")
+    words = shlex.split(re.search("`(mlx_lm.convert .*)`", notes("llama3-bf16"))[1])
+    subprocess.run([Path(sys.executable).with_name(words[0]), *words[1:]], cwd=tmp_path, check=True)
+    assert weights(tmp_path / "llama3-bf16-4bit") == weights(
+        CHECKPOINTS / "llama3-bf16", "--bits", 4
+    )
 
 
 # Dense, with a sliding window, with latent attention, and a hybrid.

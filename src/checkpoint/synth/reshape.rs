@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use serde_json::{Map, Value, json};
 
 use crate::checkpoint::architecture::Architecture;
-use crate::checkpoint::config::Config;
+use crate::checkpoint::config::{Config, QUANTIZATION};
 use crate::checkpoint::families::{LIST_KEYS, PATTERN_KEY};
 use crate::checkpoint::prefix::Prefix;
 use crate::checkpoint::spec::{Layout, Precision};
@@ -48,7 +48,7 @@ impl Config {
     }
 
     fn remove_quantization(&mut self) {
-        for key in QUANTIZATION_KEYS.into_iter().chain(["compression_config"]) {
+        for key in QUANTIZATION {
             self.values.remove(key);
             self.edit_text_model(|values| {
                 values.remove(key);

@@ -14,13 +14,22 @@ pub fn notes(
     choice: &Choice,
 ) -> Vec<String> {
     let (mut notes, folder) = (Vec::new(), name_in_a_command(model, bits));
-    if is_only_a_shape(model) {
+    let group = question.subject.supposing.group_size.map(|it| it.to_string());
+    // mlx_lm.convert would copy such weights as they are, without a word.
+    let is_quantized = question.subject.config().is_some_and(|it| it.is_quantized());
+    if is_only_a_shape(model) || (is_quantized && bits.is_some()) {
+        let in_bits = bits.map(|bits| format!(" in {bits} bits")).unwrap_or_default();
+        let in_groups = group.map(|size| format!(" and groups of {size}")).unwrap_or_default();
         notes.push(format!(
-            "Put the folder or hub id of your copy of the model in place of {folder}."
+            "Put the folder or hub id of your copy of the model{in_bits}{in_groups} in place of {folder}."
         ));
+        if !is_only_a_shape(model) {
+            notes.push(format!(
+                "{model} is quantized already, and mlx-lm cannot quantize it again. To ask about it as it is, drop --bits."
+            ));
+        }
     } else if let Some(bits) = bits {
-        let (bits, group) =
-            (bits.to_string(), question.subject.supposing.group_size.map(|it| it.to_string()));
+        let bits = bits.to_string();
         let mut words = vec![
             "mlx_lm.convert",
             "--hf-path",
