@@ -20,7 +20,7 @@ pub struct Choice {
     pub trace: Trace,
     pub limits: Limits,
     pub prediction: Prediction,
-    pub command: Vec<String>,
+    pub command: Result<Vec<String>>,
     /// What in its settings changes the outputs.
     pub loss: Option<String>,
     pub is_slow: bool,
@@ -127,7 +127,7 @@ impl Search<'_> {
             limits: prediction
                 .limits
                 .context("its device's limits are not known: add --machine or --budget")?,
-            command: oracle.ready.arm.command(self.model, subject, workload, &trace)?,
+            command: oracle.ready.arm.command(self.model, subject, workload, &trace),
             trace,
             prediction,
             loss: tier.loss.clone(),

@@ -21,7 +21,7 @@ use crate::spelling::choice;
 use crate::units;
 
 /// How built-in arms compute. An arm's own settings outrank the sweep's.
-#[derive(Clone, Copy, Debug, Default, clap::Args)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, clap::Args)]
 pub struct Tuning {
     /// What computes the built-in arms [default: mlx in a build that has it, else cpu]
     #[arg(long, value_enum, ignore_case = true)]

@@ -117,6 +117,7 @@ fn command(spec: &Spec, model: &str, workload: Workload, trace: &Trace) -> Vec<S
     for (key, flag) in [("step", "--prefill-step-size"), ("kv_bits", "--kv-bits")] {
         words.extend(spec.text(key).into_iter().flat_map(|value| [flag.into(), value.into()]));
     }
+    words.extend(spec.has("trust_remote_code", "true").then(|| "--trust-remote-code".into()));
     words
 }
 

@@ -15,7 +15,7 @@ mod transformers;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use clap::builder::RangedU64ValueParser;
 
 use crate::archive::manifest::ArmFacts;
@@ -47,8 +47,24 @@ const PROVIDED: [(&str, Reader); 7] = [
 ];
 const OF_A_GGUF: &str = "llama.cpp";
 const OF_SAFETENSORS: &str = "mlx-lm";
-/// The engines that `fit` has commands for.
-pub const ADVISED: [&str; 2] = [OF_SAFETENSORS, OF_A_GGUF];
+/// The engines that `fit` has commands for, each with the options that a user may give it. `fit`
+/// chooses the others itself, or the engine's command has no flag for them.
+const ADVISED: [(&str, &[&str]); 2] = [
+    (OF_SAFETENSORS, &["version", "mlx", "python", "trust_remote_code"]),
+    (OF_A_GGUF, &["bin", "attention", "swa_full"]),
+];
+
+/// The name of the engine in a `spec` that `fit` can start from.
+pub fn advised(spec: &Spec) -> Result<&'static str> {
+    let (name, keys) = ADVISED[position(&spec.name, "an engine of fit", &ADVISED.map(|it| it.0))?];
+    if let Some((key, _)) = spec.options.iter().find(|(key, _)| !keys.contains(&key.as_str())) {
+        bail!(
+            "`fit` chooses the settings of {name}, and takes only its options {}: drop `{key}`, or ask `estimate --arms {spec}`",
+            units::listed(keys.iter().map(ToString::to_string))
+        );
+    }
+    Ok(name)
+}
 
 /// The one of those that loads this model.
 pub fn advised_for(model: &str) -> &'static str {
@@ -187,6 +203,7 @@ pub trait Arm: Send {
     }
 
     /// The engine's own command for a `model` of this name, which needs what its `trace` does.
+    /// It fails where this copy of the engine has no flag for one of the arm's settings.
     fn command(
         &self,
         _model: &str,

@@ -84,6 +84,20 @@ fn several_models_share_a_table_and_their_names_stay_text() {
 }
 
 #[test]
+fn a_setting_that_it_chooses_or_that_no_command_carries_is_refused() {
+    let desk = desk();
+    for engine in ["llama.cpp:kv=q4_0", "llama.cpp:step=64", "mlx-lm:chunk=16", "mlx-lm:kv_start=9"]
+    {
+        let ran = desk.run(&format!("fit {MODEL} --engines {engine}")).exits(2);
+        ran.says(&[&format!("`estimate --arms {engine}`")]);
+    }
+    desk.run(&format!("fit {MODEL} {ENGINE} --dtype f16")).exits(2).says(&["--dtype"]);
+    assert!(!desk.run("fit --help").stdout.contains("--dtype"));
+    let plain = format!("fit {MODEL} {ENGINE}:attention=plain:swa_full=true --tokens 4k");
+    desk.run(&plain).exits(0).says(&["-fa off --swa-full"]);
+}
+
+#[test]
 fn the_admission_bound_is_above_every_dry_run() {
     let desk = desk();
     let arm = format!("estimate {MODEL} --arms llama.cpp:bin=tools");

@@ -18,3 +18,10 @@ def test_the_tracers_work_on_both_tested_releases():
         assert before["kv_cache_bytes"] > 0
         assert f"{engine} {old}" in answer["methods"][0]
         assert all("checked against" in method for method in answer["methods"])
+
+
+def test_fit_gives_no_flag_that_an_old_release_lacks():
+    flags = ["fit", "--model", "llama-3.1-8b", "--bits", 4, "--machine", "m1-8gb", "--engines"]
+    flags += ["mlx-lm:version=0.31.3:trust_remote_code=true", "--tokens"]
+    assert run(*flags, 10)["choices"][0]["command"][-1] == "--trust-remote-code"
+    assert "has no flag --prefill-step-size" in run(*flags, 2000, code=2)

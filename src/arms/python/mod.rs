@@ -7,7 +7,7 @@ mod interpreter;
 
 use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
 use super::memo::{Known, Memo};
 use super::own::TRACED_RUN;
@@ -146,6 +146,25 @@ impl PythonArm {
         }
         words
     }
+
+    /// Refuses a flag that the source of the program, named `package.module`, does not declare.
+    fn check_flags(&self, program: &str, words: &[String]) -> Result<()> {
+        let copy = self.remembered_for.as_ref().context("its engine has not been looked for")?;
+        let module = program.rsplit('.').next().unwrap_or_default();
+        let path = Path::new(&copy.folder).join(format!("{module}.py"));
+        let source = std::fs::read_to_string(&path)
+            .with_context(|| format!("{} cannot be read", path.display()))?;
+        let Package { name, option, tested, .. } = &self.library.packages[1];
+        for flag in words.iter().filter(|word| word.starts_with("--")) {
+            ensure!(
+                source.contains(&format!("\"{flag}\"")),
+                "{program} in {} has no flag {flag}: upgrade {name}, or add --engines {name}:{option}={}",
+                copy.folder,
+                tested[0]
+            );
+        }
+        Ok(())
+    }
 }
 
 impl Arm for PythonArm {
@@ -266,6 +285,9 @@ impl Arm for PythonArm {
         trace: &Trace,
     ) -> Result<Vec<String>> {
         let mut command = (self.library.command)(&self.settings, model, workload, trace);
+        if let [program, words @ ..] = &command[..] {
+            self.check_flags(program, words)?;
+        }
         // On this host, it is the program of the environment that was traced.
         for program in command.iter_mut().take(1).filter(|_| !subject.supposing.is_a_machine) {
             let beside = which::which(&self.interpreter).map(|it| it.with_file_name(&program));

@@ -2,7 +2,7 @@ mod page;
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde::Serialize;
 
 use super::dry::{Circumstances, charts};
@@ -11,13 +11,13 @@ use crate::analysis::{Verdict, warnings};
 use crate::answer::Question;
 use crate::answer::fit::{Choice, Search, smallest_machine};
 use crate::archive::writer;
+use crate::arms::builtin::Tuning;
 use crate::arms::spec::Spec;
 use crate::arms::subject::Supposing;
 use crate::checkpoint::{gguf, presets};
 use crate::predict::machine::Machine;
 use crate::report::document::Block;
 use crate::report::terminal;
-use crate::spelling::position;
 use crate::sweep::arm::ArmSettings;
 use crate::{arms, units};
 
@@ -25,6 +25,8 @@ use crate::{arms, units};
 const FEWER_BITS: [usize; 2] = [8, 4];
 /// In --bits, this stands for the weights as they are stored.
 const AS_STORED: usize = 16;
+/// These flags come with those of `estimate`, but no engine's command could carry them.
+const TUNING: [&str; 5] = ["engine", "dtype", "chunk-size", "window", "cache-limit"];
 
 /// Find the settings with which a model fits a machine, and print the command
 #[derive(clap::Args)]
@@ -35,6 +37,10 @@ Examples:
   ssd-bench fit --model org/name-GGUF:Q4_K_M --machine rtx-4090 --tokens 32k
 
 It exits 1 if nothing fits.")]
+#[command(mut_args = |flag| match TUNING.contains(&flag.get_long().unwrap_or_default()) {
+    true => flag.hide(true),
+    false => flag,
+})]
 pub struct Args {
     /// One or more of: a folder, a config.json, a .gguf, a hub id, a preset
     #[arg(long, value_delimiter = ',', required = true)]
@@ -42,7 +48,7 @@ pub struct Args {
     /// The prompt's length [default: the longest that fits]
     #[arg(long, value_name = "N", value_parser = units::parse_tokens)]
     tokens: Option<usize>,
-    /// mlx-lm or llama.cpp, with any options [default: the one that loads each model]
+    /// mlx-lm or llama.cpp, with options such as bin= or version= [default: the one that loads each model]
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     engines: Vec<String>,
     /// Bits to which mlx-lm may quantize the weights; 16 is as stored [default: as stored, then 8 and 4 if need be]
@@ -102,6 +108,11 @@ struct Answer {
 
 pub fn run(args: Args) -> Result<Verdict> {
     args.out.as_deref().map(writer::refuse_archives).transpose()?;
+    ensure!(
+        args.circumstances.shared.tuning == Tuning::default(),
+        "`fit` takes none of --{}: name an engine with --engines, or ask `estimate`",
+        TUNING.join(", --")
+    );
     let mut answer = Answer::default();
     for model in &args.model {
         args.search(model.trim(), &mut answer).with_context(|| format!("the model {model}"))?;
@@ -131,8 +142,7 @@ impl Args {
         let suited = arms::advised_for(model);
         let mut engine = self.engines.is_empty().then(|| suited.to_owned());
         for text in &self.engines {
-            let name = arms::ADVISED
-                [position(&Spec::parse(text)?.name, "an engine of fit", &arms::ADVISED)?];
+            let name = arms::advised(&Spec::parse(text)?)?;
             engine = engine.or((name == suited).then(|| text.clone()));
         }
         let engine =
@@ -175,8 +185,8 @@ impl Args {
             let is_quantized = bits.is_none()
                 && trace.parameters.is_some_and(|it| 2 * trace.weights_bytes < 3 * it);
             let row = |choice| Row::of(&question, model, bits, index > 0, choice);
-            rows.extend(found.fitting.into_iter().map(row));
-            let failing = found.closest.map(row);
+            rows.extend(found.fitting.into_iter().map(row).collect::<Result<Vec<_>>>()?);
+            let failing = found.closest.map(row).transpose()?;
             answer.warnings.extend(
                 found
                     .refusal
@@ -257,11 +267,15 @@ impl Row {
         bits: Option<usize>,
         has_fewer_bits: bool,
         choice: Choice,
-    ) -> Self {
+    ) -> Result<Self> {
+        let command = match &choice.command {
+            Err(error) if choice.fits() => bail!("{} would fit, but {error}", choice.arm()),
+            command => command.as_ref().cloned().unwrap_or_default(),
+        };
         let of_weights =
             bits.filter(|_| has_fewer_bits).map(|bits| format!("weights in {bits} bits"));
         let losses: Vec<_> = of_weights.into_iter().chain(choice.loss.clone()).collect();
-        Self {
+        Ok(Self {
             model: model.into(),
             bits,
             arm: choice.arm().into(),
@@ -273,10 +287,10 @@ impl Row {
             room_bytes: choice.limits.memory_bytes as i64 - choice.trace.upper_bytes() as i64,
             lossless: losses.is_empty(),
             losses,
-            command: choice.command.clone(),
+            command,
             notes: page::notes(question, model, bits, &choice),
             smallest_machine: None,
             choice,
-        }
+        })
     }
 }
