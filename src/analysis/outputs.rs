@@ -114,19 +114,19 @@ fn split_by_log_probabilities(
     let steps: Vec<_> = reference.choices.iter().zip(&other.choices).collect();
     let at = steps.iter().position(|(ours, theirs)| ours.tokens[0] != theirs.tokens[0])?;
     let (ours, theirs) = steps[at];
-    let gaps = [theirs, ours].map(|it| (it.log_probabilities[0] - it.log_probabilities[1]).abs());
+    let gaps = theirs.gap_to(&ours.tokens[0]).zip(ours.gap_to(&theirs.tokens[0]));
     let drifts = steps[..=at].iter().map(|(a, b)| a.log_probabilities[0] - b.log_probabilities[0]);
-    let tied = ours.tokens[1] == theirs.tokens[0]
-        && theirs.tokens[1] == ours.tokens[0]
-        && gaps.iter().all(|gap| *gap <= LOG_PROBABILITY_ROUNDING)
+    let tied = gaps.is_some_and(|(a, b)| a.max(b) <= LOG_PROBABILITY_ROUNDING)
         && drifts.into_iter().all(|drift| drift.abs() <= 2.0 * LOG_PROBABILITY_ROUNDING);
+    let closeness = match gaps {
+        Some((a, b)) => format!("their log-probabilities were {a:.2e} and {b:.2e} apart"),
+        None => "one arm did not rank the other's token among its likeliest".into(),
+    };
     let detail = format!(
-        "the outputs part at token {} ({:?} against {:?}), where the top two log-probabilities were {:.2e} and {:.2e} apart",
+        "the outputs part at token {} ({:?} against {:?}), where {closeness}",
         at + 1,
         theirs.tokens[0],
-        ours.tokens[0],
-        gaps[0],
-        gaps[1]
+        ours.tokens[0]
     );
     Some((if tied { Likeness::Tie } else { Likeness::Differs }, Some(detail)))
 }

@@ -40,6 +40,19 @@ pub struct Completion {
 pub struct TokenChoice {
     pub tokens: [String; 2],
     pub log_probabilities: [f64; 2],
+    /// The tokens that it ranked after those, each with its log-probability.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub further: Vec<(String, f64)>,
+}
+
+impl TokenChoice {
+    /// How far the log-probability of another `token` was below the chosen one's, if it was ranked.
+    pub fn gap_to(&self, token: &str) -> Option<f64> {
+        let second = (&self.tokens[1], self.log_probabilities[1]);
+        let further = self.further.iter().map(|(name, value)| (name, *value));
+        let (_, value) = [second].into_iter().chain(further).find(|(name, _)| *name == token)?;
+        Some((self.log_probabilities[0] - value).abs())
+    }
 }
 
 /// What a server did beyond its first reply.

@@ -83,12 +83,16 @@ fn the_plans_key_and_name_are_sent_and_the_key_is_not_archived() {
 
 #[test]
 fn log_probabilities_tell_a_tie_from_a_bug() {
-    let pair = |gap: f64| {
-        server("a", &[&format!("behave=prefers:yes:no:{gap}")])
-            + &server("b", &[&format!("behave=prefers:no:yes:{gap}")])
+    let judged = |gap: f64, second_ranking: &str, code| {
+        let plan = server("a", &[&format!("behave=ranks:{gap}:yes:maybe:no")])
+            + &server("b", &[&format!("behave=ranks:{gap}:{second_ranking}")]);
+        sweep(&plan, code).1["cells"][1]["output"]["result"].clone()
     };
-    assert_eq!(sweep(&pair(0.01), 0).1["cells"][1]["output"]["result"], "tie");
-    assert_eq!(sweep(&pair(2.0), 1).1["cells"][1]["output"]["result"], "differs");
+    assert_eq!(judged(0.01, "maybe:yes:no", 0), "tie");
+    assert_eq!(judged(2.0, "maybe:yes:no", 1), "differs");
+    assert_eq!(judged(0.01, "no:maybe:yes", 0), "tie");
+    assert_eq!(judged(0.1, "no:maybe:yes", 1), "differs");
+    assert_eq!(judged(0.01, "never:yes:no", 1), "differs");
 }
 
 #[test]

@@ -13,6 +13,8 @@ use crate::archive::serving::Reply;
 
 /// Room for the log-probabilities of the longest decode that a plan may ask for.
 const REPLY_BYTES: u64 = 64 << 20;
+/// More than two tokens can be tied. Five is the most that OpenAI's completions allow.
+const RANKED_TOKENS: usize = 5;
 const LISTING_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
@@ -27,7 +29,7 @@ pub struct Client {
     pub extra: Map<String, Value>,
 }
 
-/// The ways to ask for the two likeliest tokens, in the order in which they are tried.
+/// The ways to ask for the likeliest tokens, in the order in which they are tried.
 #[derive(Clone, Copy, PartialEq)]
 pub enum LogProbabilities {
     /// As OpenAI's completions have it.
@@ -108,9 +110,9 @@ impl Client {
         }
         match self.log_probabilities {
             _ if self.extra.contains_key("logprobs") => {}
-            LogProbabilities::Count => body["logprobs"] = json!(2),
+            LogProbabilities::Count => body["logprobs"] = json!(RANKED_TOKENS),
             LogProbabilities::Flag => {
-                (body["logprobs"], body["top_logprobs"]) = (json!(true), json!(2))
+                (body["logprobs"], body["top_logprobs"]) = (json!(true), json!(RANKED_TOKENS))
             }
             LogProbabilities::NotAsked => {}
         }

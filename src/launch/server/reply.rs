@@ -118,7 +118,7 @@ fn choices(logprobs: &Value) -> Vec<TokenChoice> {
             .collect()
     };
     let steps = logprobs["content"].as_array().or(logprobs["top_logprobs"].as_array());
-    let best_two =
+    let ranked_steps =
         steps.into_iter().flatten().take(KEPT_CHOICES).enumerate().map_while(|(index, step)| {
             let mut ranked = of_entries(step).or_else(|| of_map(step))?;
             // Of two that are exactly tied, the one that was chosen comes first.
@@ -129,9 +129,10 @@ fn choices(logprobs: &Value) -> Vec<TokenChoice> {
             Some(TokenChoice {
                 tokens: [first.0, second.0],
                 log_probabilities: [first.1, second.1],
+                further: ranked.split_off(2),
             })
         });
-    best_two.collect()
+    ranked_steps.collect()
 }
 
 #[cfg(test)]
@@ -166,8 +167,11 @@ mod tests {
     #[test]
     fn both_forms_of_log_probabilities_are_read() {
         let entries = json!([{"token": "b", "logprob": -2.0}, {"token": "a", "logprob": -0.5}]);
-        let expected =
-            [TokenChoice { tokens: ["a".into(), "b".into()], log_probabilities: [-0.5, -2.0] }];
+        let expected = [TokenChoice {
+            tokens: ["a".into(), "b".into()],
+            log_probabilities: [-0.5, -2.0],
+            further: Vec::new(),
+        }];
         assert_eq!(
             choices(&json!({"content": [{"token": "a", "top_logprobs": entries}]})),
             expected
