@@ -129,6 +129,19 @@ def describe(error: BaseException, skipped_folder: str) -> str:
     return f"{type(error).__name__}{where}: {' '.join(str(error).split())[:400]}"
 
 
+def refusal(error: BaseException, library_folder: str, is_loaded: bool) -> str:
+    # These scripts refuse a model with a whole sentence of their own.
+    if isinstance(error, SystemExit) and isinstance(error.code, str):
+        return error.code
+    cause = describe(error, library_folder)
+    if is_loaded:
+        return f"it cannot be traced on shapes alone: {cause}"
+    return (
+        f"it could not load this model ({cause}): use a copy that was converted for this engine, "
+        "or another `version` of the engine"
+    )
+
+
 def serve(prepare: Callable[[], Callable[[Workload], Answer]], library_folder: str) -> None:
     """Answers each workload on stdin with one line: a trace, or the error that kept it from one."""
     # Libraries print to stdout too.
@@ -140,7 +153,7 @@ def serve(prepare: Callable[[], Callable[[Workload], Answer]], library_folder: s
             trace = trace or prepare()
             answer = trace(Workload(**json.loads(line)))
         except (Exception, SystemExit) as error:  # noqa: BLE001 (a model may raise anything)
-            answer = {"error": describe(error, library_folder)}
+            answer = {"error": refusal(error, library_folder, is_loaded=trace is not None)}
         print(
             json.dumps(answer, check_circular=False, separators=(",", ":")),
             file=answers,

@@ -140,7 +140,14 @@ def test_code_from_a_checkpoint_runs_only_on_request_and_data_dependence_is_name
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": classes}))
     flags = ["estimate", "--model", tmp_path, "--tokens", 8, "--arms"]
     assert "trust_remote_code" in run(*flags, "transformers", code=2)
-    assert "torch.nonzero" in run(*flags, "transformers:trust_remote_code=true", code=2)
+    said = run(*flags, "transformers:trust_remote_code=true", code=2)
+    assert "cannot be traced" in said and "torch.nonzero" in said
+
+
+def test_a_config_that_the_engine_cannot_load_is_not_blamed_on_the_trace(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "llama", "hidden_size": 64}')
+    said = run("estimate", "--model", tmp_path, "--arms", "mlx-lm", "--device", "metal", code=2)
+    assert "could not load this model" in said and "'num_hidden_layers'" in said
 
 
 @pytest.mark.parametrize("arm", ["mlx-lm", "transformers"])

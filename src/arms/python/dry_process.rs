@@ -66,7 +66,7 @@ impl DryProcess {
         }
         let mut traced: Traced =
             serde_json::from_str(&line).map_err(|cause| match serde_json::from_str(&line) {
-                Ok(Refusal { error }) => anyhow!("it cannot be traced on shapes alone: {error}"),
+                Ok(Refusal { error }) => anyhow!(error),
                 Err(_) => anyhow!("the tracer's answer is not a ledger: {cause}"),
             })?;
         self.graphs.append(&mut traced.graphs);
