@@ -80,10 +80,11 @@ impl Bound {
         }
         let groups = histories.iter().map(|&cached| samples(oracle, cached, whole, step));
         let groups = groups.collect::<Result<Vec<_>>>()?;
+        let weights_bytes = oracle.at(1)?.weights_bytes as f64;
         let up_to = |last: usize| Self {
             arm: oracle.ready.plan.name.clone(),
             max_total_tokens: histories[last] + whole + 1,
-            pieces: pieces_above(&groups[..=last], step),
+            pieces: pieces_above(&groups[..=last], step, weights_bytes),
             warning: None,
         };
         let full = up_to(groups.len() - 1);
@@ -122,14 +123,14 @@ impl Bound {
     }
 }
 
-fn pieces_above(groups: &[Vec<Sample>], step: usize) -> Vec<Piece> {
+fn pieces_above(groups: &[Vec<Sample>], step: usize, weights_bytes: f64) -> Vec<Piece> {
     let (mut pieces, mut start) = (Vec::new(), 0);
     while pieces.is_empty() || start + 1 < groups.len() {
         let fit = |end: usize| line_above(&groups[start..=end], groups);
         let next = (start + 1).min(groups.len() - 1);
         let allowed = fit(next).1.max(0.5);
         let end = (next..groups.len()).rfind(|&end| fit(end).1 <= allowed).unwrap_or(next);
-        pieces.push(Piece::of(fit(end).0, &groups[start..=end], step));
+        pieces.push(Piece::of(fit(end).0, &groups[start..=end], step, weights_bytes));
         start = end;
     }
     pieces
@@ -172,7 +173,12 @@ fn line_above(cover: &[Vec<Sample>], all: &[Vec<Sample>]) -> (Line, f64) {
 
 impl Piece {
     /// As much of the line's slope as the short steps allow goes to the term that shrinks with the step.
-    fn of(Line { constant, slope }: Line, cover: &[Vec<Sample>], step: usize) -> Self {
+    fn of(
+        Line { constant, slope }: Line,
+        cover: &[Vec<Sample>],
+        step: usize,
+        weights_bytes: f64,
+    ) -> Self {
         let short = cover.iter().flatten().filter(|it| it.share_of_a_step < 1.0 && it.total > 0.0);
         let needed = short.map(|it| {
             ((it.bytes - constant) / it.total - slope * it.share_of_a_step)
@@ -181,7 +187,8 @@ impl Piece {
         let per_token = needed.fold(0.0, f64::max).min(slope);
         let with_slack = |bytes: f64| (bytes * (1.0 + SLACK_SHARE)).ceil();
         Self {
-            constant: (constant + slack(constant)).ceil(),
+            // The weights are the same at every length, so they need no slack.
+            constant: (constant + slack(constant - weights_bytes)).ceil(),
             new: with_slack(per_token),
             cached: with_slack(per_token),
             step_by_total: with_slack(slope - per_token) / step as f64,
