@@ -22,7 +22,7 @@ use crate::archive::trace::Trace;
 use crate::checkpoint::source::Need;
 use crate::predict::{DryRuns, Workload};
 use crate::spelling::position;
-use crate::units;
+use crate::{files, units};
 use dry_process::DryProcess;
 pub use dry_process::Traced;
 pub use harness::path_with_hooks;
@@ -151,9 +151,7 @@ impl PythonArm {
     fn check_flags(&self, program: &str, words: &[String]) -> Result<()> {
         let copy = self.remembered_for.as_ref().context("its engine has not been looked for")?;
         let module = program.rsplit('.').next().unwrap_or_default();
-        let path = Path::new(&copy.folder).join(format!("{module}.py"));
-        let source = std::fs::read_to_string(&path)
-            .with_context(|| format!("{} cannot be read", path.display()))?;
+        let source = files::read_text(&Path::new(&copy.folder).join(format!("{module}.py")))?;
         let Package { name, option, tested, .. } = &self.library.packages[1];
         for flag in words.iter().filter(|word| word.starts_with("--")) {
             ensure!(
