@@ -15,19 +15,22 @@ pub fn notes(
 ) -> Vec<String> {
     let (mut notes, folder) = (Vec::new(), name_in_a_command(model, bits));
     let group = question.subject.supposing.group_size.map(|it| it.to_string());
-    // mlx_lm.convert would copy such weights as they are, without a word.
-    let is_quantized = question.subject.config().is_some_and(|it| it.is_quantized());
-    if is_only_a_shape(model) || (is_quantized && bits.is_some()) {
+    let own_copy = || {
         let in_bits = bits.map(|bits| format!(" in {bits} bits")).unwrap_or_default();
-        let in_groups = group.map(|size| format!(" and groups of {size}")).unwrap_or_default();
-        notes.push(format!(
+        let in_groups =
+            group.as_ref().map(|size| format!(" and groups of {size}")).unwrap_or_default();
+        format!(
             "Put the folder or hub id of your copy of the model{in_bits}{in_groups} in place of {folder}."
+        )
+    };
+    if is_only_a_shape(model) {
+        notes.push(own_copy());
+    } else if bits.is_some() && question.subject.config().is_some_and(|it| it.is_quantized()) {
+        // mlx_lm.convert would copy such weights as they are, without a word.
+        notes.push(own_copy());
+        notes.push(format!(
+            "{model} is quantized already, and mlx-lm cannot quantize it again. To ask about it as it is, drop --bits."
         ));
-        if !is_only_a_shape(model) {
-            notes.push(format!(
-                "{model} is quantized already, and mlx-lm cannot quantize it again. To ask about it as it is, drop --bits."
-            ));
-        }
     } else if let Some(bits) = bits {
         let bits = bits.to_string();
         let mut words = vec![
