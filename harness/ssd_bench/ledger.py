@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Callable
 from pathlib import Path
 from types import FrameType
-from typing import NamedTuple
+from typing import NamedTuple, TextIO
 
 from . import protocol
 
@@ -142,11 +142,28 @@ def refusal(error: BaseException, library_folder: str, is_loaded: bool) -> str:
     )
 
 
+@functools.cache
+def to_the_driver() -> TextIO:
+    """The first call takes stdout for itself, since libraries print there too."""
+    stream = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    return stream
+
+
+def send(message: Answer) -> None:
+    text = json.dumps(message, check_circular=False, separators=(",", ":"))
+    print(text, file=to_the_driver(), flush=True)
+
+
+def ask(question: Answer) -> object:
+    """Asks the driver something in the middle of a trace."""
+    send(question)
+    return json.loads(sys.stdin.readline())
+
+
 def serve(prepare: Callable[[], Callable[[Workload], Answer]], library_folder: str) -> None:
     """Answers each workload on stdin with one line: a trace, or the error that kept it from one."""
-    # Libraries print to stdout too.
-    answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
+    to_the_driver()
     trace = None
     for line in sys.stdin:
         try:
@@ -154,8 +171,4 @@ def serve(prepare: Callable[[], Callable[[Workload], Answer]], library_folder: s
             answer = trace(Workload(**json.loads(line)))
         except (Exception, SystemExit) as error:  # noqa: BLE001 (a model may raise anything)
             answer = {"error": refusal(error, library_folder, is_loaded=trace is not None)}
-        print(
-            json.dumps(answer, check_circular=False, separators=(",", ":")),
-            file=answers,
-            flush=True,
-        )
+        send(answer)

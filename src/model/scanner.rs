@@ -6,9 +6,6 @@ use super::arm::{ArmKind, Strategy};
 use super::markers::ScanMarker;
 use crate::engine::{Engine, ScanInput};
 
-/// Of a lazy scan, the blocks that MLX may have in flight together, on Metal too.
-const LAZY_BLOCKS: usize = 14;
-
 /// Computes a layer's scan. `verify` has scanners of its own.
 pub trait Scanner<E: Engine> {
     fn scan(&mut self, engine: &E, input: ScanInput<E>, state: &mut E::Tensor)
@@ -37,14 +34,16 @@ impl<E: Engine> Scanner<E> for BlockScanner {
         let (tokens, lazy) = (input.tokens, self.strategy.arm == ArmKind::ChunkedLazy);
         let length = self.strategy.chunk_size.unwrap_or(tokens);
         let mut scan = engine.begin_scan(input, length)?;
-        for index in engine.steps(tokens.div_ceil(length), if lazy { LAZY_BLOCKS } else { 2 }) {
+        let blocks = tokens.div_ceil(length);
+        // MLX schedules a lazy scan's blocks breadth first, so all of them bear on its peak.
+        for index in engine.steps(blocks, if lazy { blocks } else { 2 }) {
             let block = index * length..tokens.min((index + 1) * length);
             self.tally.tokens += block.len();
             self.tally.block_length = self.tally.block_length.max(block.len());
             self.tally.blocks += 1;
             engine.scan_block(&mut scan, block, state)?;
             if !lazy {
-                engine.evaluate_scan(&mut scan, state)?;
+                engine.evaluate_scan(&scan, state)?;
                 self.tally.evaluations += 1;
             }
         }

@@ -158,7 +158,19 @@ impl Ledger {
     }
 
     pub fn record(&self, label: Label, shape: &[usize], values: impl Into<ValueType>) -> Entry {
-        let (Writing { book, kind_indices, layer }, values) = (&mut *self.writing(), values.into());
+        let values = values.into();
+        self.record_bytes(label, shape, values, bytes_of(shape, values))
+    }
+
+    /// For an allocator that rounds sizes up.
+    pub fn record_bytes(
+        &self,
+        label: Label,
+        shape: &[usize],
+        values: ValueType,
+        bytes: u64,
+    ) -> Entry {
+        let Writing { book, kind_indices, layer } = &mut *self.writing();
         let kind = kind_indices.entry((label, values, shape.into())).or_insert_with(|| {
             book.kinds.push(Kind {
                 name: label.name.into(),
@@ -166,7 +178,7 @@ impl Ledger {
                 purpose: label.purpose,
                 dtype: values.0.into(),
                 shape: shape.iter().map(|&size| size as u64).collect(),
-                bytes: bytes_of(shape, values),
+                bytes,
             });
             book.kinds.len() - 1
         });

@@ -28,7 +28,7 @@ pub enum Limit {
 pub fn margin_bytes(trace: &Trace) -> u64 {
     match Device::of(trace) {
         // It covers the published peaks: `scripts/score_published.py` checks that.
-        Device::Metal => 512 * MIB + trace.peak_bytes / 20 + trace.weights_bytes / 100,
+        Device::Metal => 512 * MIB + trace.allocator_bytes() / 100,
         // The interpreter, kernels' scratch, and freed memory that malloc keeps.
         Device::Cpu => trace.runtime_bytes + 128 * MIB + trace.peak_bytes / 10,
         // CUDA's context and the gaps in PyTorch's pool. It has not been held against a GPU.

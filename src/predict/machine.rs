@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
-use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
@@ -11,9 +10,10 @@ use ustr::Ustr;
 use super::Device;
 use crate::archive::protocol::EngineFacts;
 use crate::files;
-use crate::probe::{gpu, host};
+use crate::probe::mac::Mac;
+use crate::probe::{gpu, host, os};
 use crate::spelling::suggestion;
-use crate::units::{GIB, MIB};
+use crate::units::GIB;
 
 pub const THIS_HOST: &str = "this-host";
 
@@ -64,21 +64,65 @@ impl Default for Chip {
     /// This Mac's. Elsewhere, the one that holds the most: it has the larger command buffers and
     /// the fewer fused kernels.
     fn default() -> Self {
-        let own = cfg!(target_os = "macos").then(host::describe).filter(|it| it.is_apple_silicon());
-        Self(own.map_or("M4 Max".into(), |it| it.chip.trim_start_matches("Apple ").into()))
+        os::mac().map_or(Self("M4 Max".into()), |mac| Self::of(&mac))
     }
 }
 
+/// The last letter of a GPU's architecture, on which MLX switches. A Pro chip reports a Max's.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub enum GpuSize {
+    Phone,
+    Base,
+    Large,
+    Ultra,
+}
+
+/// MLX uses a GPU's matrix units only from this macOS on, and only in a build that targets it.
+pub const MATRIX_UNITS_OS: (u32, u32) = (26, 2);
+
 impl Chip {
-    /// The operations, or the Mi elements, after which MLX ends a command buffer.
-    pub fn command_buffer_size(self) -> usize {
-        if self.0.contains("Max") || self.0.contains("Ultra") { 50 } else { 40 }
+    /// The chip whose kernels MLX runs on this Mac.
+    fn of(mac: &Mac) -> Self {
+        let chip = Self(mac.chip.trim_start_matches("Apple ").into());
+        if mac.os_version < MATRIX_UNITS_OS { chip.without_matrix_units() } else { chip }
+    }
+
+    /// The M4 of the same size, in place of a later chip.
+    pub fn without_matrix_units(self) -> Self {
+        if !self.has_matrix_units() {
+            return self;
+        }
+        Self(self.0.split_once(' ').map_or("M4".into(), |(_, size)| format!("M4 {size}").into()))
+    }
+
+    pub fn gpu_size(self) -> GpuSize {
+        match self.0.split_once(' ') {
+            _ if self.0.starts_with('A') => GpuSize::Phone,
+            Some((_, "Ultra")) => GpuSize::Ultra,
+            Some((_, "Pro" | "Max")) => GpuSize::Large,
+            _ => GpuSize::Base,
+        }
+    }
+
+    /// The kernels, and the Mi elements, after which MLX commits a command buffer
+    /// (`mlx/backend/metal/device.cpp`).
+    pub fn command_buffer_limits(self) -> (usize, usize) {
+        match self.gpu_size() {
+            GpuSize::Phone => (20, 40),
+            GpuSize::Base => (40, 40),
+            GpuSize::Large | GpuSize::Ultra => (50, 50),
+        }
+    }
+
+    /// 4 for any M4, and for the A18, which has the same GPU cores.
+    pub fn generation(self) -> u32 {
+        let number = |letter| self.0.strip_prefix(letter)?.split(' ').next()?.parse::<u32>().ok();
+        number('M').or_else(|| number('A')?.checked_sub(14)).unwrap_or(0)
     }
 
     /// From the M5 on, a GPU has units for matrices, and MLX has other kernels for them.
     pub fn has_matrix_units(self) -> bool {
-        let generation = self.0.strip_prefix('M').and_then(|it| it.split(' ').next()?.parse().ok());
-        generation >= Some(5u32)
+        self.generation() >= if self.gpu_size() == GpuSize::Phone { 6 } else { 5 }
     }
 }
 
@@ -138,20 +182,8 @@ impl Machine {
     }
 
     /// One for each of its devices, with any GPU first.
-    pub fn of_this_host() -> Result<Vec<Self>> {
-        let (host, catalogue) = (host::describe(), catalogue()?);
-        let listed = host
-            .is_apple_silicon()
-            .then(|| catalogue.mac(&Chip::default().0, host.memory_bytes / GIB));
-        let mac = listed.flatten().map(|mac| match wired_limit() {
-            Some(bytes) => Self {
-                working_set_bytes: bytes,
-                source: "iogpu.wired_limit_mb".into(),
-                derived: false,
-                ..mac
-            },
-            None => mac,
-        });
+    pub fn of_this_host() -> Vec<Self> {
+        let (host, mac) = (host::describe(), os::mac().and_then(|mac| Self::of_mac(&mac)));
         let card = gpu::first_card().map(|card| Self {
             chip: card.capability.map(|it| Chip(format!("sm_{it}").into())),
             ..Self::plain(
@@ -173,7 +205,23 @@ impl Machine {
         for (index, machine) in machines.iter_mut().enumerate() {
             machine.name = if index == 0 { THIS_HOST.into() } else { format!("{THIS_HOST}-cpu") };
         }
-        Ok(machines)
+        machines
+    }
+
+    /// Its limits depend on the version of macOS and on `iogpu.wired_limit_mb`, so they are Metal's own.
+    fn of_mac(mac: &Mac) -> Option<Self> {
+        let metal = mac.metal?;
+        Some(Self {
+            chip: Some(Chip::of(mac)),
+            largest_buffer_bytes: metal.largest_buffer_bytes,
+            ..Self::plain(
+                THIS_HOST,
+                Device::Metal,
+                mac.memory_bytes,
+                metal.working_set_bytes,
+                "Metal",
+            )
+        })
     }
 
     /// This Mac, with the limits that Metal gave an engine.
@@ -209,7 +257,7 @@ impl Machine {
                 ..machine
             });
         }
-        let all = [Self::known()?, Self::of_this_host()?].concat();
+        let all = [Self::known()?, Self::of_this_host()].concat();
         let asked = ["apple", "nvidia", "geforce"]
             .iter()
             .fold(letters(text), |it, brand| it.replace(brand, ""));
@@ -239,10 +287,16 @@ fn letters(name: &str) -> String {
     name.to_lowercase().replace(|it: char| !it.is_alphanumeric(), "")
 }
 
-/// It is 0 unless it has been raised.
-fn wired_limit() -> Option<u64> {
-    let output =
-        Command::new("/usr/sbin/sysctl").args(["-n", "iogpu.wired_limit_mb"]).output().ok()?;
-    let megabytes: u64 = String::from_utf8_lossy(&output.stdout).trim().parse().ok()?;
-    Some(megabytes * MIB).filter(|&bytes| bytes > 0)
+#[test]
+fn a_macs_limits_and_kernels_follow_what_it_reports() {
+    use crate::probe::mac::MetalLimits;
+
+    let metal = MetalLimits { working_set_bytes: 21 * GIB, largest_buffer_bytes: 16 * GIB };
+    let (chip, memory_bytes) = ("Apple M5 Pro".to_owned(), 32 * GIB);
+    let mac = Mac { os_version: (26, 1), chip, memory_bytes, metal: Some(metal) };
+    let machine = Machine::of_mac(&mac).unwrap();
+    assert_eq!((machine.working_set_bytes, machine.largest_buffer_bytes), (21 * GIB, 16 * GIB));
+    assert_eq!(machine.chip.unwrap().0, "M4 Pro");
+    assert_eq!(Chip::of(&Mac { os_version: (27, 0), ..mac.clone() }).0, "M5 Pro");
+    assert!(Machine::of_mac(&Mac { metal: None, ..mac }).is_none());
 }

@@ -1,15 +1,12 @@
 //! What a workload costs in memory. An engine says what it does, as a ledger of buffers or as a
 //! graph of MLX's, and this turns that into a `Trace`.
 
-pub mod exported;
 pub mod ledger;
 pub mod limits;
 pub mod machine;
+pub mod mlx;
 mod peak;
-pub mod primitive;
-pub mod replay;
 pub mod search;
-mod strides;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};

@@ -4,7 +4,6 @@ import argparse
 import gc
 import inspect
 import os
-import re
 import signal
 import sys
 import types
@@ -188,10 +187,9 @@ def prepare_dry_runs(args: argparse.Namespace) -> Any:
     gc.set_threshold(1_000_000)
     if on_metal:
         import_without_tokenizers()
-    from . import dry, weights
+    from . import dry, kernels, weights
 
-    generation = re.search(r"M(\d+)", args.chip)
-    recorder.stand_in_for_kernels(args.mlx, int(generation[1]) if generation else 0)
+    kernels.install(recorder, args.mlx)
     remarks = follow_scans(args.chunk, lambda _: None)
     config, has_headers = (
         formats.read_config(args.model),

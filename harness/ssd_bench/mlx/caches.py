@@ -44,6 +44,12 @@ def arrays_of(cache: Any) -> list[mx.array]:
     return arrays
 
 
+def counters_of(cache: Any) -> list[mx.array]:
+    """A batch's lengths and paddings."""
+    values = (value for layer in caches_in(cache) for value in vars(layer).values())
+    return [it for it in values if isinstance(it, mx.array) and it.ndim <= 1]
+
+
 def purposes_of(cache: Any) -> list[str]:
     """One for each of its arrays. A cache of caches has none of its own."""
     layers = (layer for layer in caches_in(cache) if not hasattr(layer, "caches"))

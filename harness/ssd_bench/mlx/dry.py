@@ -19,11 +19,13 @@ from .caches import (
     arrays_of,
     blank,
     caches_in,
+    counters_of,
     holds_keys,
     purposes_of,
     replace_arrays,
     signature,
 )
+from .moves import Batch, Caches
 from .tracer import Recorder
 
 DEFAULTS = {name: it.default for name, it in inspect.signature(generate_step).parameters.items()}
@@ -34,41 +36,16 @@ GROWTH = KVCache().step
 LONG_STEP = 256
 
 
-class Caches:
-    """Those of all requests in flight, and the moves between them that a batch generator makes."""
-
-    def __init__(self, active: list[Any]) -> None:
-        # The one that the model is called with.
-        self.active = active
-        self.decoding: list[Any] = []
-        self.queued: list[list[Any]] = []
-        self.rows = 1
-
-    def all(self) -> list[Any]:
-        return [self.active, self.decoding, self.queued]
-
-    def take_from_the_queue(self) -> None:
-        taken, self.queued = self.queued[:PREFILLED_TOGETHER], self.queued[PREFILLED_TOGETHER:]
-        self.decoding, self.rows = self.active, len(taken)
-        self.active = [layers[0].merge(list(layers)) for layers in zip(*taken, strict=True)]
-
-    def leave_the_prompt_batch(self) -> None:
-        for layer in self.active:
-            layer.filter(list(range(self.rows)))
-
-    def join_those_decoding(self) -> None:
-        for layer, later in zip(self.decoding, self.active, strict=True):
-            layer.extend(later)
-        self.active, self.decoding = self.decoding, []
-        self.rows = arrays_of(self.active)[0].shape[0]
-
-
 class Step(NamedTuple):
     # Of its graph, among all that have been sent.
     number: int
     leaves: Caches
     # What it gave the cache of each layer that holds keys, by that layer's place.
     updates: list[tuple[int, list[mx.array]]]
+
+
+# The name of a method of `Caches`, and its arguments.
+Move = tuple[str, tuple[int, ...]]
 
 
 class DryRuns:
@@ -95,7 +72,7 @@ class DryRuns:
     def trace(self, workload: Workload) -> Answer:
         run = Run(self)
         run.answer(workload)
-        is_idle = self.args.kv_bits and not any(hasattr(it, "bits") for it in run.caches.active)
+        is_idle = self.args.kv_bits and not any(hasattr(it, "bits") for it in run.batch.layers)
         device = "Metal" if self.recorder.on_metal else "CPU"
         facts = self.facts | {
             "remarks": self.remarks() + [NOT_QUANTIZED] * bool(is_idle),
@@ -118,41 +95,66 @@ class Run:
         self.runs, self.args = runs, runs.args
         self.caches = Caches(make_prompt_cache(runs.model))
         self.steps: list[int] = []
-        # The tokens that the active cache has been given.
-        self.position = 0
+        # The attribute of `caches` that the model is called with.
+        self.stage = "prompting"
         # What is done to the caches as part of the next step.
-        self.moves: list[Callable[[Caches], None]] = []
+        self.moves: list[Move] = []
         self.updates: list[tuple[int, list[mx.array]]] = []
         self.has_changed_a_state = False
         self.step = self.args.step or DEFAULTS["prefill_step_size"]
         start = self.args.kv_start
         self.kv_start = DEFAULTS["quantized_kv_start"] if start is None else start
 
-    def answer(self, workload: Workload) -> None:
-        self.prefill(workload.cached)
-        # That was an earlier turn's work.
-        self.steps.clear()
-        if workload.concurrency > 1:
-            self.prefill_in_batches(workload)
-            return self.decode(workload.generate - 1)
-        self.prefill(workload.tokens - 1)
-        if min(workload.tokens, self.step) >= LONG_STEP and not self.args.kv_bits:
-            return self.decode(workload.generate)
-        self.feed(1, needs_logits=True)
-        return self.decode(workload.generate - 1)
+    @property
+    def batch(self) -> Batch:
+        return getattr(self.caches, self.stage)
 
-    def prefill_in_batches(self, workload: Workload) -> None:
-        history, self.caches.active = self.caches.active, []
-        self.caches.queued = [copy.deepcopy(history) for _ in range(workload.concurrency)]
-        while self.caches.queued:
-            self.position = workload.cached
-            self.moves.append(Caches.take_from_the_queue)
-            self.prefill(workload.tokens - 1)
-            self.moves.append(Caches.leave_the_prompt_batch)
+    def move(self, name: str, *arguments: int) -> None:
+        self.moves.append((name, arguments))
+
+    def answer(self, workload: Workload) -> None:
+        if workload.cached:
+            # An earlier turn ends with a single token, after which a sliding window is trimmed.
+            self.prefill(workload.cached - 1)
             self.feed(1, needs_logits=True)
-            if self.caches.decoding:
-                self.moves.append(Caches.join_those_decoding)
-                self.feed(1, needs_logits=True)
+            self.steps.clear()
+        if workload.concurrency > 1:
+            return self.answer_in_batches(workload)
+        self.prefill(workload.tokens - 1)
+        # mlx-lm computes one token ahead of the one that it returns.
+        if min(workload.tokens, self.step) >= LONG_STEP and not self.args.kv_bits:
+            return self.decode(workload.generate + 1)
+        self.feed(1, needs_logits=True)
+        return self.decode(workload.generate)
+
+    def answer_in_batches(self, workload: Workload) -> None:
+        """At each turn of `BatchGenerator`, the earlier groups decode one token, and the next
+        group prefills one step."""
+        history, self.caches.prompting = self.caches.prompting, Batch([], rows=0)
+        self.caches.queued = [copy.deepcopy(history) for _ in range(workload.concurrency)]
+        turns, decoded = -(-(workload.tokens - 1) // self.step), 0
+        while self.caches.queued:
+            is_first = len(self.caches.queued) == workload.concurrency
+            if not is_first:
+                self.decode_together(turns)
+            self.move("take_from_the_queue", PREFILLED_TOGETHER)
+            self.stage = "prompting"
+            self.prefill(workload.tokens - 1)
+            if not is_first:
+                self.decode_together(1)
+                decoded += turns + 1
+            self.stage = "prompting"
+            self.move("leave_the_prompt_batch")
+            self.feed(1, needs_logits=True)
+            self.move("join_those_decoding")
+        self.decode_together(max(workload.generate - decoded, 1))
+
+    def decode_together(self, tokens: int) -> None:
+        self.stage = "decoding"
+        if self.moves and tokens:
+            self.feed(1, needs_logits=True)
+            tokens -= 1
+        self.decode(tokens, ends_whole=True)
 
     def prefill(self, tokens: int) -> None:
         whole_steps, rest = divmod(tokens, self.step)
@@ -164,23 +166,26 @@ class Run:
 
     def room(self, most: int) -> int:
         """The tokens that the cache takes before it grows, up to `most`."""
-        keys = arrays_of(list(filter(holds_keys, caches_in(self.caches.active))))
-        rooms = (it.shape[-2] - self.position for it in keys)
+        keys = arrays_of(list(filter(holds_keys, caches_in(self.batch.layers))))
+        rooms = (it.shape[-2] - self.batch.position for it in keys)
         return min([most, *(room for room in rooms if room >= 0)])
 
-    def decode(self, tokens: int) -> None:
+    def decode(self, tokens: int, ends_whole: bool = False) -> None:
         """A cache is copied whenever it grows, so the last step at which it does is traced."""
-        room = self.room(tokens)
+        room, end = self.room(tokens), self.batch.position + tokens
         last_growth = room + (tokens - 1 - room) // GROWTH * GROWTH
         traced = {last_growth} if room < tokens else set()
         # A quantized cache grows at other steps than the one that it was made from.
         self.advance(1, tokens, traced | ({tokens - 1} if self.args.kv_bits else set()), True)
+        if ends_whole:
+            self.pass_over(1, end - self.batch.position)
 
     def advance(self, size: int, steps: int, traced: set[int], needs_logits: bool) -> None:
-        """Of `steps` of `size` tokens, traces those in `traced`, and the one that quantizes the
+        """Of `steps` of `size` tokens, traces those in `traced`, and the ones that quantize the
         cache. It ends with the last of them."""
         if self.args.kv_bits:
-            traced = traced | {(self.kv_start - self.position - 1) // size}
+            quantizing = (self.kv_start - self.batch.position - 1) // size
+            traced = traced | {quantizing, quantizing + needs_logits}
         done = 0
         for index in sorted(it for it in traced if 0 <= it < steps):
             while self.has_changed_a_state and done < index:
@@ -193,34 +198,56 @@ class Run:
     def pass_over(self, size: int, steps: int) -> None:
         """The cache is filled before it grows, as it is by single tokens. The last two steps are
         given one by one, so that a sliding window lets go of the rest."""
-        layers, most = list(caches_in(self.caches.active)), size * max(steps - 2, 0)
-        filling = self.room(most) if size == 1 else 0
+        if not steps:
+            return
+        layers, most = list(caches_in(self.batch.layers)), size * max(steps - 2, 0)
+        filling, rows = self.room(most) if size == 1 else 0, self.batch.rows
         for tokens in filter(None, [filling, most - filling] + [size] * min(steps, 2)):
             for place, arrays in self.updates:
-                layers[place].update_and_fetch(
-                    *(mx.zeros((*it.shape[:-2], tokens, it.shape[-1]), it.dtype) for it in arrays)
+                shapes = (
+                    ((rows, *it.shape[1:-2], tokens, it.shape[-1]), it.dtype) for it in arrays
                 )
+                layers[place].update_and_fetch(*(mx.zeros(*it) for it in shapes))
         replace_arrays(layers, blank)
-        self.position += size * steps
+        mx.eval(counters_of(layers))
+        self.batch.position += size * steps
 
     def feed(self, tokens: int, needs_logits: bool = False) -> None:
-        key = (signature(self.caches), tuple(self.moves), tokens, needs_logits)
+        key = (signature(self.caches), tuple(self.moves), self.stage, tokens, needs_logits)
         known, states = self.runs.known_steps, self.state_shapes()
         if key not in known:
-            known[key] = self.export(tokens, needs_logits or self.args.logits == "all")
+            known[key] = self.export(tokens, needs_logits)
         number, leaves, self.updates = known[key]
         self.steps.append(number)
-        self.caches, self.position = copy.deepcopy(leaves), self.position + tokens
+        self.caches = copy.deepcopy(leaves)
         self.has_changed_a_state = bool(states) and not self.moves and self.state_shapes() != states
         self.moves.clear()
 
     def state_shapes(self) -> list[Any]:
-        arrays = zip(arrays_of(self.caches.active), purposes_of(self.caches.active), strict=True)
+        arrays = zip(arrays_of(self.batch.layers), purposes_of(self.batch.layers), strict=True)
         return [array.shape for array, purpose in arrays if purpose != "kv_cache"]
 
+    def call_the_model(self, ids: mx.array, needs_logits: bool) -> None:
+        """With what mlx-lm's generators evaluate after each call."""
+        layers = self.batch.layers
+        logits = self.runs.model(mx.broadcast_to(ids, (self.batch.rows, ids.size)), cache=layers)
+        self.runs.vocabulary = logits.shape[-1]
+        self.batch.position += ids.size
+        if self.args.logits == "all":
+            mx.eval(logits, [layer.state for layer in layers])
+        logits = logits[:, -1, :] if needs_logits else None
+        for layer in filter(holds_keys, caches_in(layers)):
+            del layer.update_and_fetch
+        maybe_quantize_kv_cache(layers, self.kv_start, DEFAULTS["kv_group_size"], self.args.kv_bits)
+        if logits is None:
+            mx.eval([layer.state for layer in layers])
+        else:
+            logits = logits - mx.logsumexp(logits, axis=-1, keepdims=True)
+            mx.eval(mx.argmax(logits, axis=-1), logits)
+
     def export(self, tokens: int, needs_logits: bool) -> Step:
-        model, weights, caches = self.runs.model, self.runs.weights, self.caches
-        cached, found_as = list(map(blank, arrays_of(caches.all()))), purposes_of(caches.all())
+        runs, caches = self.runs, self.caches
+        cached, found_as = list(map(blank, caches.arrays())), purposes_of(caches.all())
         updates: list[tuple[int, list[mx.array]]] = []
 
         def noting(place: int, layer: Any) -> Callable[..., Any]:
@@ -232,31 +259,24 @@ class Run:
 
         def step(ids: mx.array, *arrays: mx.array) -> list[mx.array]:
             traced = iter(arrays)
-            replace_arrays(caches.all(), lambda _: next(traced))
-            model.update(tree_map(lambda _: next(traced), self.runs.tree_of_weights))
-            for move in self.moves:
-                move(caches)
-            layers = [it for it in enumerate(caches_in(caches.active)) if holds_keys(it[1])]
-            for place, layer in layers:
-                layer.update_and_fetch = noting(place, layer)
-            logits = model(mx.broadcast_to(ids, (caches.rows, tokens)), cache=caches.active)
-            for _, layer in layers:
-                del layer.update_and_fetch
-            maybe_quantize_kv_cache(
-                caches.active, self.kv_start, DEFAULTS["kv_group_size"], self.args.kv_bits
-            )
-            self.runs.vocabulary = logits.shape[-1]
-            return arrays_of(caches.all()) + [logits] * needs_logits
+            # A new object for each, by which the recorder sees when Python lets go of it.
+            replace_arrays(caches.all(), lambda it: next(traced).astype(it.dtype))
+            runs.model.update(tree_map(lambda _: next(traced), runs.tree_of_weights))
+            for name, arguments in self.moves:
+                getattr(caches, name)(*arguments)
+            for place, layer in enumerate(caches_in(self.batch.layers)):
+                if holds_keys(layer):
+                    layer.update_and_fetch = noting(place, layer)
+            self.call_the_model(ids, needs_logits)
+            return caches.arrays()
 
-        graph = self.runs.recorder.graph(
-            step, [mx.zeros((1, tokens), mx.int32), *cached, *weights.values()]
-        )
+        ids = mx.zeros((1, tokens), mx.int32)
+        graph = runs.recorder.graph(step, [ids, *cached, *runs.weights.values()])
         replace_arrays(caches.all(), blank)
-        left_as = purposes_of(caches.all())
+        mx.eval(counters_of(caches.all()))
         ends = {
             "cached": list(zip(graph.inputs[1:], found_as, strict=False)),
-            "kept": list(zip(graph.outputs, left_as, strict=False)),
-            "results": graph.outputs[len(left_as) :],
+            "kept": list(zip(graph.outputs, purposes_of(caches.all()), strict=True)),
         }
-        self.runs.unsent_graphs.append(graph._asdict() | ends)
-        return Step(len(self.runs.known_steps), caches, updates)
+        runs.unsent_graphs.append(graph._asdict() | ends)
+        return Step(len(runs.known_steps), caches, updates)

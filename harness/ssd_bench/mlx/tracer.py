@@ -1,24 +1,34 @@
 """Lists the operations of a lazy MLX computation, each with the line that asked for it."""
 
 import functools
-import inspect
 import os
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import mlx.core as mx
+from mlx.utils import tree_flatten
 
 from ..ledger import Place, caller, dtype_name, site
-from . import kernels
 
 MLX_FOLDER = os.path.dirname(mx.__file__)
 OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()
 OTHER_SPECIALS = "neg invert abs lt le gt ge eq ne getitem setitem".split()
 SPECIALS = [f"{side}{name}" for name in OPERATORS for side in ("", "r", "i")] + OTHER_SPECIALS
 NOT_OPERATIONS = ("eval", "async_eval", "compile", "export_function")
-# Of a loop over tokens, this many are traced. The others add only their outputs.
-TRACED_TOKENS = 20
+# The arguments of a primitive on which its memory depends.
+ARGUMENTS: dict[str, Callable[[list[Any]], list[int]]] = {
+    "Transpose": lambda state: state[0],
+    "Slice": lambda state: [abs(step) for step in state[2]],
+    "QuantizedMatmul": lambda state: [state[0], int(state[-1])],
+    **dict.fromkeys(["Sort", "ArgSort", "Partition", "ArgPartition"], lambda state: state[-1:]),
+}
 same_array = mx.array.astype
+
+
+class CompiledCall(NamedTuple):
+    number: int
+    is_shapeless: bool
 
 
 class Maker(NamedTuple):
@@ -26,20 +36,41 @@ class Maker(NamedTuple):
     layer: int | None
     site: str
     purpose: str
-    # The call of a compiled function that it is part of, or 0.
-    compiled_call: int
-    # The kernel that it stands in for.
-    kernel: str | None
+    compiled_call: CompiledCall | None
+    # The name and arguments of the kernel that it stands in for.
+    kernel: tuple[str, tuple[int, ...]] | None
 
 
 class Graph(NamedTuple):
-    """As `src/predict/exported.rs` reads it. Arrays and makers are known by their indices."""
+    """As `src/predict/mlx/exported.rs` reads it. Arrays and makers are known by their indices."""
 
     arrays: list[tuple[tuple[int, ...], str, int]]
     makers: list[dict[str, object]]
-    operations: list[tuple[str, list[int], list[int], int, int | None]]
+    operations: list[tuple[str, list[int], list[int], list[int], int | None]]
+    evaluations: list[dict[str, list[int]]]
     inputs: list[int]
     outputs: list[int]
+
+
+class Recording:
+    """What Python has done during one export. Arrays are known by their places in `arrays`."""
+
+    def __init__(self) -> None:
+        self.arrays: list[tuple[mx.array, Maker | None]] = []
+        # By the `id` of each Python object, which an assignment gives a new array.
+        self.objects: dict[int, tuple[weakref.ref[mx.array], int]] = {}
+        self.evaluations: list[dict[str, list[int]]] = []
+
+    def add(self, array: mx.array, maker: Maker | None) -> int:
+        self.objects[id(array)] = (weakref.ref(array), len(self.arrays))
+        self.arrays.append((same_array(array, array.dtype), maker))
+        return len(self.arrays) - 1
+
+    def evaluate(self, trees: object) -> None:
+        outputs = [self.add(it, None) for _, it in tree_flatten(trees) if isinstance(it, mx.array)]
+        self.objects = {key: it for key, it in self.objects.items() if it[0]() is not None}
+        held = [place for _, place in self.objects.values()]
+        self.evaluations.append({"outputs": outputs, "held": held})
 
 
 class Recorder:
@@ -47,11 +78,12 @@ class Recorder:
 
     def __init__(self, on_metal: bool) -> None:
         self.on_metal = on_metal
-        self.made: list[tuple[mx.array, Maker]] | None = None
+        self.recording: Recording | None = None
         self.places: dict[int, Place] = {}
         self.place = Place()
-        self.compiled_calls = self.compiled_call = 0
-        self.kernel: str | None = None
+        self.compiled_calls = 0
+        self.compiled_call: CompiledCall | None = None
+        self.kernel: tuple[str, tuple[int, ...]] | None = None
         methods = [name for name in vars(mx.array) if not name.startswith("_")]
         owners = [(mx, dir(mx)), (mx.fast, dir(mx.fast))]
         for owner, names in [*owners, (mx.array, methods + [f"__{it}__" for it in SPECIALS])]:
@@ -61,6 +93,15 @@ class Recorder:
                 if is_native and name not in NOT_OPERATIONS:
                     setattr(owner, name, self.noting(function))
         mx.compile = self.compile
+        self.really_evaluate = mx.eval
+        mx.eval = mx.async_eval = self.evaluate
+
+    def evaluate(self, *trees: object) -> None:
+        """Inside a step, an evaluation is only noted, for the replay to make."""
+        if self.recording:
+            self.recording.evaluate(trees)
+        else:
+            self.really_evaluate(*trees)
 
     def noting(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def noted(*args: Any, **kwargs: Any) -> Any:
@@ -68,8 +109,8 @@ class Recorder:
             # An assignment to a slice returns nothing, and changes its array.
             changed = args[:1] if result is None else result
             for array in changed if isinstance(changed, list | tuple) else [changed]:
-                if isinstance(array, mx.array) and self.made is not None:
-                    self.made.append((same_array(array, array.dtype), self.maker()))
+                if isinstance(array, mx.array) and self.recording:
+                    self.recording.add(array, self.maker())
             return result
 
         return functools.wraps(function)(noted)
@@ -82,11 +123,13 @@ class Recorder:
             *self.place, site(file, frame.f_lineno), purpose, self.compiled_call, self.kernel
         )
 
-    def compile(self, function: Callable[..., Any], *_: Any, **__: Any) -> Callable[..., Any]:
+    def compile(self, function: Callable[..., Any], *_: Any, **options: Any) -> Callable[..., Any]:
+        is_shapeless = options.get("shapeless", False)
+
         def compiled(*args: Any, **kwargs: Any) -> Any:
             outer = self.compiled_call
             self.compiled_calls += 1
-            self.compiled_call = outer or self.compiled_calls
+            self.compiled_call = outer or CompiledCall(self.compiled_calls, is_shapeless)
             try:
                 return function(*args, **kwargs)
             finally:
@@ -110,96 +153,32 @@ class Recorder:
 
         return entered
 
-    def stand_in(self, kernel: str, shape: Any, dtype: mx.Dtype, inputs: list[Any]) -> mx.array:
-        """An array that needs `inputs`, for a kernel that this host lacks or cannot export."""
-        blank = mx.broadcast_to(mx.array(0, dtype), shape)
-        self.kernel = kernel
-        [result] = mx.depends([blank], [it for it in inputs if isinstance(it, mx.array)])
+    def stand_in(
+        self, kernel: str, like: mx.array, inputs: list[Any], arguments: tuple[int, ...] = ()
+    ) -> mx.array:
+        return self.stand_ins(kernel, [(like.shape, like.dtype)], inputs, arguments)[0]
+
+    def stand_ins(
+        self, kernel: str, outputs: list[Any], inputs: list[Any], arguments: tuple[int, ...] = ()
+    ) -> list[mx.array]:
+        """Siblings, of the shapes and types in `outputs`, that a `kernel` makes from `inputs`."""
+        blanks = [mx.broadcast_to(mx.array(0, dtype), shape) for shape, dtype in outputs]
+        self.kernel = (kernel, arguments)
+        results = mx.depends(blanks, [it for it in inputs if isinstance(it, mx.array)])
         self.kernel = None
-        return result
-
-    def stand_in_for_kernels(self, mlx_version: str, chip_generation: int) -> None:
-        """It must come after `mlx_lm` is imported, and before any of its models is."""
-
-        def like_its_input(kernel: str) -> Callable[..., mx.array]:
-            return lambda x, *rest, **_: self.stand_in(kernel, x.shape, x.dtype, [x, *rest])
-
-        def dequantize(*args: Any, **options: Any) -> mx.array:
-            result = unpack(*args, **options)
-            # The export has no name for a step of the formats with floating-point codes.
-            if self.on_metal or options.get("mode", "affine") != "affine":
-                return self.stand_in(
-                    "Custom", result.shape, result.dtype, [*args, *options.values()]
-                )
-            return result
-
-        unpack, mx.dequantize = inspect.unwrap(mx.dequantize), dequantize
-        mx.contiguous = like_its_input("Contiguous")
-        mx.metal.is_available = lambda: self.on_metal
-        mx.default_device = lambda: mx.gpu if self.on_metal else mx.cpu
-        if not self.on_metal:
-            mx.set_default_device(mx.cpu)
-            self.shorten_loop_over_tokens()
-            return
-        for name in ("rms_norm", "layer_norm", "rope"):
-            setattr(mx.fast, name, like_its_input("Rowwise"))
-        unfused = mx.fast.scaled_dot_product_attention
-
-        def attention(q: mx.array, k: mx.array, v: mx.array, **options: Any) -> mx.array:
-            asked = kernels.Attention(
-                heads=(q.shape[3], v.shape[3]),
-                queries=q.shape[2],
-                keys=k.shape[2],
-                queries_to_a_key=q.shape[1] // k.shape[1],
-                is_causal=isinstance(options.get("mask"), str),
-                is_f32=q.dtype == mx.float32,
-                generation=chip_generation,
-            )
-            if not kernels.is_fused(asked, mlx_version):
-                return unfused(q, k, v, **options)
-            shape = (*q.shape[:3], v.shape[3])
-            return self.stand_in("Attention", shape, q.dtype, [q, k, v, *options.values()])
-
-        def run_kernel(inputs: Any, output_shapes: Any, output_dtypes: Any, **_: Any) -> Any:
-            outputs: list[mx.array] = []
-            for shape, dtype in zip(output_shapes, output_dtypes, strict=True):
-                outputs.append(self.stand_in("Custom", shape, dtype, outputs[-1:] or inputs))
-            return outputs
-
-        mx.fast.scaled_dot_product_attention = attention
-        mx.fast.metal_kernel = lambda *_, **__: run_kernel
-
-    def shorten_loop_over_tokens(self) -> None:
-        """On a CPU, mlx-lm runs the gated delta rule one token at a time."""
-        from mlx_lm.models import gated_delta
-
-        loop = gated_delta.gated_delta_ops
-
-        def shortened(q: Any, k: Any, v: Any, g: Any, beta: Any, state: Any, mask: Any) -> Any:
-            if q.shape[1] <= TRACED_TOKENS:
-                return loop(q, k, v, g, beta, state, mask)
-            q, k = (mx.repeat(it, v.shape[2] // it.shape[2], -2) for it in (q, k))
-            last_of_mask = None if mask is None else mask[:, -TRACED_TOKENS:]
-            y, state = loop(
-                *(it[:, -TRACED_TOKENS:] for it in (q, k, v, g, beta)), state, last_of_mask
-            )
-            earlier = self.stand_in("Custom", v[:, TRACED_TOKENS:].shape, y.dtype, [q, k, v])
-            return mx.concatenate([earlier, y], axis=1), state
-
-        gated_delta.gated_delta_ops = shortened
+        return results
 
     def graph(self, function: Callable[..., list[mx.array]], inputs: list[mx.array]) -> Graph:
-        graph, numbers = Graph([], [], [], [], []), dict[str, int]()
-        made: list[tuple[mx.array, Maker]] = []
+        graph, numbers, recording = Graph([], [], [], [], [], []), dict[str, int](), Recording()
         entries: list[dict[str, Any]] = []
 
         def with_every_array(*tracers: mx.array) -> list[mx.array]:
-            # An export names only its outputs, so each array that has a maker is made one.
-            self.made = made
+            # An export names only its outputs, so each array that was noted is made one.
+            self.recording = recording
             try:
-                return function(*tracers) + [array for array, _ in made]
+                return function(*tracers) + [array for array, _ in recording.arrays]
             finally:
-                self.made = None
+                self.recording = None
 
         def numbered(arrays: list[Any]) -> list[int]:
             for name, shape, dtype in arrays:
@@ -212,27 +191,24 @@ class Recorder:
         for entry in entries:
             if entry["type"] in ("inputs", "outputs"):
                 getattr(graph, entry["type"]).extend(numbered(entry[entry["type"]]))
-        own = len(graph.outputs) - len(made)
-        # A function that has nothing to do returns its input, so the first maker is the true one.
-        makers = {
-            array: it[1]
-            for array, it in zip(graph.outputs[: own - 1 : -1], made[::-1], strict=True)
-        }
+        own = len(graph.outputs) - len(recording.arrays)
+        noted = graph.outputs[own:]
         del graph.outputs[own:]
+        for evaluation in recording.evaluations:
+            places = evaluation.items()
+            graph.evaluations.append({key: [noted[it] for it in each] for key, each in places})
+        # A function that has nothing to do returns its input, so the first maker is the true one.
+        pairs = zip(noted[::-1], recording.arrays[::-1], strict=True)
+        makers = {array: maker for array, (_, maker) in pairs if maker}
         indices: dict[Maker, int] = {}
         for entry in (it for it in entries if it["type"] == "primitive"):
-            name, taken, given = (
-                entry["name"],
-                numbered(entry["inputs"]),
-                numbered(entry["outputs"]),
-            )
+            name, taken = entry["name"], numbered(entry["inputs"])
+            given = numbered(entry["outputs"])
+            arguments = ARGUMENTS[name](entry["arguments"]) if name in ARGUMENTS else []
             maker = makers.get(given[0])
             if name == "Depends" and maker and maker.kernel:
-                name, taken = maker.kernel, taken[1:]
-            axes = entry["arguments"][0] if name == "Transpose" else []
-            if name in ("Sort", "ArgSort", "Partition", "ArgPartition"):
-                axes = entry["arguments"][-1:]
+                name, arguments, taken = maker.kernel[0], [*maker.kernel[1]], taken[len(given) :]
             index = indices.setdefault(maker, len(indices)) if maker else None
-            graph.operations.extend((name, axes, taken, output, index) for output in given)
+            graph.operations.append((name, arguments, taken, given, index))
         graph.makers.extend(maker._asdict() for maker in indices)
         return graph

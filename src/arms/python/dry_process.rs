@@ -3,13 +3,14 @@
 use std::io::{BufRead, BufReader, Read, Seek, Write};
 use std::process::{Child, ChildStdout, Command, Stdio};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, bail};
 use serde::Deserialize;
 
 use crate::archive::trace::Trace;
-use crate::predict::exported::{self, Step};
 use crate::predict::ledger::Book;
 use crate::predict::machine::Chip;
+use crate::predict::mlx::attention::{Attention, Version};
+use crate::predict::mlx::exported::{self, Step};
 use crate::predict::{Device, Workload, limits};
 
 /// What a tracer in Python says that its engine did.
@@ -32,9 +33,13 @@ pub struct DryProcess {
     graphs: Vec<Step>,
 }
 
+/// What a tracer may print in place of its answer.
 #[derive(Deserialize)]
-struct Refusal {
-    error: String,
+#[serde(rename_all = "snake_case")]
+enum Interjection {
+    Error(String),
+    /// A question, after whose reply it goes on.
+    IsFused(Attention, Version),
 }
 
 impl Traced {
@@ -53,8 +58,8 @@ impl DryProcess {
         Ok(Self { child, answers, stderr, graphs: Vec::new() })
     }
 
-    pub fn answer(&mut self, workload: Workload, chip: Chip) -> Result<Trace> {
-        let question = serde_json::to_string(&workload)?;
+    /// Sends one line, and returns the next line that Python prints.
+    fn exchange(&mut self, question: String) -> Result<String> {
         // If it has ended, the missing answer says so.
         let _ = self.child.stdin.as_ref().map(|mut stdin| writeln!(stdin, "{question}"));
         let mut line = String::new();
@@ -64,11 +69,21 @@ impl DryProcess {
             let said = String::from_utf8_lossy(&said);
             bail!("Python ended ({status}): {}", said.trim().lines().last().unwrap_or_default());
         }
+        Ok(line)
+    }
+
+    pub fn answer(&mut self, workload: Workload, chip: Chip) -> Result<Trace> {
+        let mut line = self.exchange(serde_json::to_string(&workload)?)?;
+        while let Ok(interjection) = serde_json::from_str(&line) {
+            line = match interjection {
+                Interjection::Error(error) => bail!(error),
+                Interjection::IsFused(attention, version) => {
+                    self.exchange(attention.is_fused(chip, version).to_string())?
+                }
+            };
+        }
         let mut traced: Traced =
-            serde_json::from_str(&line).map_err(|cause| match serde_json::from_str(&line) {
-                Ok(Refusal { error }) => anyhow!(error),
-                Err(_) => anyhow!("the tracer's answer is not a ledger: {cause}"),
-            })?;
+            serde_json::from_str(&line).context("the tracer's answer is not a ledger")?;
         self.graphs.append(&mut traced.graphs);
         if let Some(steps) = &traced.steps {
             let steps = steps.iter().map(|&index| self.graphs.get(index));

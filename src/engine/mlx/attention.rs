@@ -12,9 +12,10 @@ use crate::checkpoint::network::AttentionShape;
 use crate::checkpoint::rotary::Rotary;
 use crate::engine::{Attended, AttentionInput, Device, Engine, Scores};
 use crate::predict::ledger::{Element, Label};
+use crate::predict::mlx::attention::{Attention, Mask, Version};
 
-/// The head sizes for which the MLX that we link, 0.32.2, fuses attention over any prompt on Metal.
-const FUSED_HEAD_SIZES: [usize; 5] = [64, 72, 80, 96, 128];
+/// The release of MLX that this engine links.
+const MLX_VERSION: Version = [0, 32, 2];
 /// The queries that are scored at once where there is no fused attention.
 const QUERY_TILE: usize = 128;
 
@@ -54,7 +55,18 @@ impl KvCache {
             let (y, held) = self.unfused(&q.cast(Element::F32)?, position..end, end)?;
             return Ok(Attended { y: y.cast(q.element)?, held_scores: Some(held) });
         }
-        if engine.device == Device::Metal && FUSED_HEAD_SIZES.contains(&self.shape.head_size) {
+        let AttentionShape { heads, kv_heads, head_size, .. } = self.shape;
+        let attention = Attention {
+            head_sizes: (head_size, head_size),
+            batch: 1,
+            heads,
+            kv_heads,
+            queries: tokens,
+            keys: end,
+            mask: Mask::Causal,
+            is_f32: q.element == Element::F32,
+        };
+        if engine.device == Device::Metal && attention.is_fused(engine.chip, MLX_VERSION) {
             let (keys, values) = (self.keys.slice(2, 0..end)?, self.values.slice(2, 0..end)?);
             let fused = Op::FusedAttention { scale: self.shape.scale };
             let y = self.by_head(q.clone())?.then(fused, &[&keys, &values])?;

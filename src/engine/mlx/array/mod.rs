@@ -3,6 +3,7 @@
 #[cfg(feature = "mlx")]
 pub mod native;
 pub mod op;
+mod primitives;
 
 use std::ops::Range;
 use std::rc::Rc;
@@ -10,7 +11,7 @@ use std::rc::Rc;
 use anyhow::Result;
 
 use crate::predict::ledger::{Element, Label, Shape};
-use crate::predict::replay::{Graph, Node};
+use crate::predict::mlx::{Graph, Node};
 use op::{Binary, Op, Span, Unary};
 
 /// Where arrays are made.
@@ -111,7 +112,7 @@ impl Backend {
             }
             Self::Dry(graph) => {
                 let inputs = inputs.iter().filter_map(|input| input.node()).cloned().collect();
-                Handle::Dry(graph.lazy(op.primitive(), inputs, shape.clone(), element.into()))
+                Handle::Dry(primitives::of(graph, &op, inputs, &shape, element.into()))
             }
         };
         Ok(Array { shape, element, handle })

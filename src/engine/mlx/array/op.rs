@@ -4,7 +4,6 @@ use std::ops::Range;
 
 use super::Array;
 use crate::predict::ledger::{Element, Shape};
-use crate::predict::primitive::Primitive;
 
 #[derive(Clone, Copy)]
 pub enum Unary {
@@ -102,25 +101,6 @@ pub enum Op {
 }
 
 impl Op {
-    /// What it does to memory.
-    pub(super) fn primitive(&self) -> Primitive {
-        match self {
-            Self::Unary(_) | Self::Binary(_) | Self::Select | Self::Cast(_) => {
-                Primitive::Elementwise
-            }
-            Self::Softmax | Self::Update { .. } => Primitive::OverFirstInput,
-            Self::CumulativeSum { .. } => Primitive::Scan,
-            Self::RmsNorm { .. } => Primitive::Norm,
-            Self::Contiguous => Primitive::Contiguous,
-            Self::Reshape(_) => Primitive::Reshape,
-            Self::Transpose(axes) => Primitive::Transpose(axes.clone()),
-            Self::Slice { .. } => Primitive::Slice,
-            Self::Matmul => Primitive::Matmul,
-            Self::Convolve => Primitive::Convolution,
-            _ => Primitive::Kernel,
-        }
-    }
-
     pub(super) fn shape(&self, inputs: &[&Array]) -> Shape {
         let of = |index: usize| &inputs[index].shape[..];
         let with = |axis: usize, size| {
