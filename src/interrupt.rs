@@ -18,6 +18,19 @@ pub fn catch() -> Result<()> {
     Ok(())
 }
 
+/// At SIGTERM, runs `clean_up` in a thread of its own, and then lets the signal end the process.
+#[cfg(feature = "mlx")]
+pub fn before_termination(clean_up: fn()) -> Result<()> {
+    let (mut signalled, writer) = std::os::unix::net::UnixStream::pair()?;
+    signal_hook::low_level::pipe::register(SIGTERM, writer)?;
+    std::thread::spawn(move || {
+        std::io::Read::read_exact(&mut signalled, &mut [0])?;
+        clean_up();
+        signal_hook::low_level::emulate_default_handler(SIGTERM)
+    });
+    Ok(())
+}
+
 pub fn requested() -> bool {
     REQUESTED.load(Ordering::Relaxed)
 }

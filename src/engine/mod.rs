@@ -122,6 +122,11 @@ pub trait Engine: Sized {
         if self.ledger().is_some() { count.saturating_sub(last)..count } else { 0..count }
     }
 
+    /// Has SIGTERM first release whatever would outlast a process that is killed.
+    fn release_on_termination(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// Says to which layer the buffers that follow belong.
     fn enter_layer(&self, layer: Option<usize>) {
         if let Some(ledger) = self.ledger() {
@@ -241,7 +246,7 @@ pub trait Engine: Sized {
         tokens: Range<usize>,
         state: &mut Self::Tensor,
     ) -> Result<()>;
-    fn evaluate_scan(&self, scan: &mut Self::Scan, state: &Self::Tensor) -> Result<()>;
+    fn evaluate_scan(&self, scan: &Self::Scan, state: &Self::Tensor) -> Result<()>;
     /// y: [batch · tokens, the rule's inner width].
     fn end_scan(&self, scan: Self::Scan) -> Result<Self::Tensor>;
 }

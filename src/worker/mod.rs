@@ -49,6 +49,7 @@ fn run_on<E: Engine>(
     let mut recorder =
         Recorder { emit, since: Instant::now(), phases: Vec::new(), markers: Vec::new() };
     let (facts, strategy) = (engine.facts()?, job.builtin.strategy);
+    engine.release_on_termination()?;
     let model = Model::load(engine, &job.checkpoint)?;
     let (weights_bytes, synthetic) =
         (job.checkpoint.weights_bytes, job.checkpoint.architecture.synthetic);

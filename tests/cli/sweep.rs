@@ -142,3 +142,20 @@ fn bf16_on_the_cpu_halves_the_kv_cache_and_says_how_it_multiplies() {
     assert_eq!(cache(0), 2.0 * cache(1));
     desk.run("audit out").exits(0);
 }
+
+#[cfg(feature = "mlx")]
+#[test]
+fn sigterm_makes_the_mlx_engine_release_its_wired_memory() {
+    use std::io::BufRead;
+    use std::process::Stdio;
+
+    let desk = Desk::new();
+    let mut command = desk.command("prefill --arm chunked --tokens 60000 --json");
+    let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut lines = std::io::BufReader::new(child.stdout.take().unwrap()).lines();
+    assert_has(&lines.next().unwrap().unwrap(), &["load"]);
+    signal("-TERM", &child.id().to_string());
+    let output = child.wait_with_output().unwrap();
+    assert_eq!(output.status.code(), None);
+    assert_has(&String::from_utf8_lossy(&output.stderr), &["Released MLX's wired memory"]);
+}

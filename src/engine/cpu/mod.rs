@@ -353,7 +353,7 @@ impl Engine for Cpu {
         Ok(())
     }
 
-    fn evaluate_scan(&self, _: &mut scan::Scan, _: &Tensor) -> Result<()> {
+    fn evaluate_scan(&self, _: &scan::Scan, _: &Tensor) -> Result<()> {
         Ok(())
     }
 

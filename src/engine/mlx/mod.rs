@@ -23,8 +23,8 @@ use crate::checkpoint::network::{AttentionShape, Mlp, Routing};
 use crate::checkpoint::rotary::Rotary;
 use crate::checkpoint::stored::{Floats, StoredMatrix, StoredVector};
 use crate::predict::ledger::{Element, Label, Ledger};
-use crate::predict::machine::Chip;
-use crate::predict::replay::Graph;
+use crate::predict::machine::{Chip, MATRIX_UNITS_OS};
+use crate::predict::mlx::Graph;
 use array::op::{Op, Unary};
 use array::{Array, Backend};
 use weights::Matrix;
@@ -32,6 +32,7 @@ use weights::Matrix;
 pub struct Mlx {
     backend: Backend,
     device: Device,
+    chip: Chip,
     /// The type of the activations.
     element: Element,
 }
@@ -49,7 +50,8 @@ impl Mlx {
     /// For the driver, which asks about the device and must not change what its children inherit.
     #[cfg(feature = "mlx")]
     pub fn unconfigured() -> Result<Self> {
-        Ok(Self { backend: Backend::Native, device: runtime::start()?, element: Element::F32 })
+        let (device, chip) = (runtime::start()?, as_built(Chip::default()));
+        Ok(Self { backend: Backend::Native, device, chip, element: Element::F32 })
     }
 
     #[cfg(not(feature = "mlx"))]
@@ -61,12 +63,22 @@ impl Mlx {
     }
 
     pub fn dry(ledger: Ledger, device: Device, chip: Chip, dtype: Dtype) -> Self {
+        let chip = as_built(chip);
         Self {
             backend: Backend::Dry(Graph::new(ledger, device, chip)),
             device,
+            chip,
             element: dtype.into(),
         }
     }
+}
+
+/// A Mac build has the kernels for matrix units only if it targets a recent macOS.
+fn as_built(chip: Chip) -> Chip {
+    let target = option_env!("MACOSX_DEPLOYMENT_TARGET").and_then(|it| it.split_once('.'));
+    let target = target.and_then(|(major, minor)| major.parse().ok().zip(minor.parse().ok()));
+    let has_kernels = !cfg!(target_os = "macos") || target >= Some(MATRIX_UNITS_OS);
+    if has_kernels { chip } else { chip.without_matrix_units() }
 }
 
 impl Engine for Mlx {
@@ -98,6 +110,14 @@ impl Engine for Mlx {
             Backend::Native => runtime::reset_peak(),
             Backend::Dry(_) => Ok(()),
         }
+    }
+
+    #[cfg(feature = "mlx")]
+    fn release_on_termination(&self) -> Result<()> {
+        crate::interrupt::before_termination(|| match runtime::unwire() {
+            Ok(()) => crate::console::note("Released MLX's wired memory."),
+            Err(error) => crate::console::note(&format!("error: {error}")),
+        })
     }
 
     fn ledger(&self) -> Option<&Ledger> {
@@ -263,10 +283,8 @@ impl Engine for Mlx {
         scan.block(self, tokens, state)
     }
 
-    fn evaluate_scan(&self, scan: &mut scan::Scan, state: &Array) -> Result<()> {
-        scan.stages.drain(..).try_for_each(|stage| self.evaluate(&[&stage]))?;
-        self.evaluate(&[&scan.y])?;
-        self.evaluate(&[state])
+    fn evaluate_scan(&self, scan: &scan::Scan, state: &Array) -> Result<()> {
+        self.evaluate(&[&scan.y, state])
     }
 
     fn end_scan(&self, scan: scan::Scan) -> Result<Array> {

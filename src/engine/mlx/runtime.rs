@@ -4,11 +4,12 @@ use std::cell::RefCell;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::Once;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use mlx_rs::Stream;
 use mlx_sys as sys;
 
 use crate::engine::{AllocatorReading, Device, EngineFacts};
+use crate::probe::os;
 
 thread_local! {
     /// MLX reports an error on the thread that made the call, before the call returns.
@@ -40,6 +41,11 @@ pub fn start() -> Result<Device> {
     let mut metal = false;
     // SAFETY: it writes one bool through a valid pointer.
     check(unsafe { sys::mlx_metal_is_available(&mut metal) })?;
+    // That says only how MLX was built.
+    ensure!(
+        !metal || os::mac().is_some_and(|mac| mac.metal.is_some()),
+        "this Mac has no Metal device, as in some virtual machines: add --engine cpu"
+    );
     Ok(if metal { Device::Metal } else { Device::Cpu })
 }
 
@@ -60,6 +66,11 @@ pub fn configure(device: Device, cache_limit: Option<u64>) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// macOS can keep the memory of a process wired after it has been killed.
+pub fn unwire() -> Result<()> {
+    exchange(sys::mlx_set_wired_limit, 0).map(drop)
 }
 
 const WORKING_SET: &CStr = c"max_recommended_working_set_size";

@@ -34,9 +34,6 @@ pub struct Scan {
     a: Array,
     /// [batch, tokens, inner], in the type of `channels`.
     pub y: Array,
-    /// What to evaluate, in turn, before the last block's outputs and state. MLX holds every
-    /// intermediate of one evaluation until it ends, so several small ones need less memory.
-    pub stages: Vec<Array>,
 }
 
 enum Rule {
@@ -89,7 +86,6 @@ impl Scan {
             dt: by_token(dt)?.named(Label::activations("dt")),
             a: by_head(input.a_log)?.exp()?.unary(Unary::Negative)?,
             y: y.named(Label::SCANNED),
-            stages: Vec::new(),
         })
     }
 
@@ -99,12 +95,10 @@ impl Scan {
         let before =
             state.reshape(&[batch, self.groups, heads / self.groups, rows_each, state.shape[1]])?;
         let block = Block::new(self, tokens.clone())?;
-        let mut stages = Vec::new();
         let (y, after) = match &self.rule {
-            Rule::Ssd { shape, d } => ssd::block(&block, *shape, d, &before, &mut stages)?,
+            Rule::Ssd { shape, d } => ssd::block(&block, *shape, d, &before)?,
             Rule::Delta { shape, beta } => delta::block(engine, &block, *shape, beta, &before)?,
         };
-        self.stages = stages;
         *state = after.reshape(&state.shape)?.named(Label::STATE);
         let y = y.cast(self.y.element)?.named(BLOCK_OUTPUTS).transpose(&[0, 3, 1, 2, 4])?;
         let y = y.reshape(&[batch, len, self.y.shape[2]])?.named(BLOCK_OUTPUTS);

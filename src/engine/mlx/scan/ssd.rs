@@ -8,13 +8,7 @@ use crate::engine::mlx::array::Array;
 use crate::predict::ledger::Label;
 
 /// The outputs, and the state after them.
-pub fn block(
-    block: &Block,
-    shape: SsdShape,
-    d: &Array,
-    before: &Array,
-    stages: &mut Vec<Array>,
-) -> Result<(Array, Array)> {
+pub fn block(block: &Block, shape: SsdShape, d: &Array, before: &Array) -> Result<(Array, Array)> {
     let (inner, group_width) = (shape.inner(), shape.groups * shape.state_size);
     let x = block.channels(0..inner, shape.head_size)?;
     let b = block.channels(inner..inner + group_width, shape.state_size)?;
@@ -23,8 +17,6 @@ pub fn block(
 
     let mixing = block.between()?.multiply(&block.products(&c, &b)?)?.named(Label::DECAY);
     let carried = c.matmul(before)?.multiply(&block.since_start()?)?;
-    let within = mixing.matmul(&dt_x)?;
-    let y = within.add(&carried)?.add(&x.multiply(d)?)?;
-    stages.extend([mixing, within]);
+    let y = mixing.matmul(&dt_x)?.add(&carried)?.add(&x.multiply(d)?)?;
     Ok((y, block.advance(before, &b, &dt_x)?))
 }
