@@ -179,7 +179,7 @@ impl Oracle<'_> {
         }
         let device = Device::of(trace);
         let reported = self.ready.facts.engine.as_ref().and_then(Machine::as_reported_by);
-        Ok(reported.into_iter().chain(Machine::of_this_host()?).find(|it| it.device == device))
+        Ok(reported.into_iter().chain(Machine::of_this_host()).find(|it| it.device == device))
     }
 }
 

@@ -20,7 +20,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<Verdict> {
-    let machines = [Machine::of_this_host()?, Machine::known()?].concat();
+    let machines = [Machine::of_this_host(), Machine::known()?].concat();
     if args.json {
         return print_json(&json!({"machines": machines})).map(|()| Verdict::Pass);
     }

@@ -11,12 +11,14 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
+use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
+use super::{POLL, lock};
 use crate::probe::{Pid, os};
 
 pub const SUBCOMMAND: &str = "__keep";
@@ -80,20 +82,30 @@ pub fn keep() -> Result<()> {
         Err(error) => return Ok(report(Report::NotStarted(error.to_string()))?),
     };
     report(Report::Started(child))?;
-    thread::spawn(move || {
+    let tree =
+        Arc::new(Tree { child, below: Mutex::new(os::Tree::below(std::process::id() as Pid)) });
+    if !os::ADOPTS_ORPHANS {
+        tree.in_background(|tree| {
+            loop {
+                lock(&tree.below).members();
+                thread::sleep(POLL);
+            }
+        });
+    }
+    tree.in_background(|tree| {
         let mut has_asked = false;
         for order in orders.bytes().map_while(Result::ok) {
             if order == KILL {
-                kill_until_exit(child);
+                return tree.kill();
             }
-            signal_tree(child, libc::SIGTERM);
+            tree.signal(libc::SIGTERM);
             has_asked = true;
         }
         if !has_asked {
-            signal_tree(child, libc::SIGTERM);
+            tree.signal(libc::SIGTERM);
             thread::sleep(TIME_TO_END);
         }
-        kill_until_exit(child);
+        tree.kill();
     });
 
     let (mut wait_status, mut peak_bytes, mut cpu_seconds) = (0, 0, 0.0);
@@ -102,27 +114,43 @@ pub fn keep() -> Result<()> {
         cpu_seconds += reaped.cpu_seconds;
         if reaped.pid == child {
             wait_status = reaped.status;
-            signal(-child, libc::SIGKILL);
-            thread::spawn(move || kill_until_exit(child));
+            tree.in_background(Tree::kill);
         }
     }
+    // On a Mac the orphans are not ours to reap, so they may still be alive.
+    tree.kill();
     Ok(report(Report::Ended { wait_status, peak_bytes, cpu_seconds })?)
 }
 
-/// Repeats, since a process may fork between the listing and the signal.
-fn kill_until_exit(child: Pid) {
-    loop {
-        signal_tree(child, libc::SIGKILL);
-        thread::sleep(Duration::from_millis(10));
-    }
+/// Everything that the sample has started. One value lasts the whole sample, to remember orphans.
+struct Tree {
+    /// It leads a process group.
+    child: Pid,
+    below: Mutex<os::Tree>,
 }
 
-/// Once to each process, since many servers take a second SIGTERM as an order to abort.
-fn signal_tree(child: Pid, number: i32) {
-    let mut members = os::Tree::below(std::process::id() as Pid).members();
-    // SAFETY: the call takes no pointers.
-    members.retain(|&pid| unsafe { libc::getpgid(pid) } != child);
-    members.into_iter().chain([-child]).for_each(|pid| signal(pid, number));
+impl Tree {
+    fn in_background(self: &Arc<Self>, work: impl FnOnce(&Self) + Send + 'static) {
+        let tree = self.clone();
+        thread::spawn(move || work(&tree));
+    }
+
+    /// Repeats, since a process may fork between the listing and the signal.
+    fn kill(&self) {
+        while self.signal(libc::SIGKILL) {
+            thread::sleep(POLL);
+        }
+    }
+
+    /// Signals each process once, since many servers abort at a second SIGTERM. Returns whether
+    /// there was any.
+    fn signal(&self, number: i32) -> bool {
+        let members = lock(&self.below).members();
+        // SAFETY: the call takes no pointers.
+        let apart = members.iter().filter(|&&pid| unsafe { libc::getpgid(pid) } != self.child);
+        apart.copied().chain([-self.child]).for_each(|pid| signal(pid, number));
+        !members.is_empty()
+    }
 }
 
 /// A negative `pid` is a process group.

@@ -66,7 +66,7 @@ impl Launch<'_> {
     /// `None` if Ctrl-C cut the sample short.
     pub fn run(&self) -> Result<Option<(Run, Capture)>> {
         let (meter, gpu) = (os::Meter::new(), (!self.is_builtin).then(GpuMeter::start));
-        let load = LoadMeter::start();
+        let mut load = LoadMeter::start();
         let (started, wall_clock) = (Instant::now(), SystemTime::now());
         let mut command = Command::new(self.executable);
         command.stdout(Stdio::piped()).stderr(Stdio::piped());
@@ -77,7 +77,7 @@ impl Launch<'_> {
         listen(&mut keeper, socket.try_clone()?, &capture, &sender)?;
         let watch = Watch::below(keeper.id() as Pid, meter, gpu);
         let mut watchdog = Watchdog::new(self, socket, sender, started, watch);
-        let cpu_seconds = watchdog.follow(&events);
+        let cpu_seconds = watchdog.follow(&events, &mut load);
         keeper.wait()?;
         let mut run = watchdog.finish(&events);
         run.started = humantime::format_rfc3339_micros(wall_clock).to_string();

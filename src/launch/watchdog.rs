@@ -18,6 +18,7 @@ use crate::archive::log::{Ending, Run};
 use crate::archive::protocol::Phase;
 use crate::archive::serving::Reply;
 use crate::interrupt;
+use crate::probe::host::LoadMeter;
 use crate::probe::{Pid, os};
 use crate::units::MIB;
 
@@ -83,13 +84,14 @@ impl<'a> Watchdog<'a> {
     }
 
     /// Returns when the tree has ended, with the processor time that it used.
-    pub fn follow(&mut self, events: &Receiver<Event>) -> f64 {
+    pub fn follow(&mut self, events: &Receiver<Event>, load: &mut LoadMeter) -> f64 {
         loop {
             let event = events
                 .recv_timeout(if self.marks_at_stop.is_some() { SHUTDOWN_POLL } else { POLL })
                 .ok();
             if self.stopping_since.is_none() && self.pid.is_some() {
                 lock(&self.shared.watch).read(self.shared.elapsed_ms(), false);
+                load.note_pressure(os::is_under_pressure());
             }
             self.look_for_a_rise_in_shutdown();
             match event {

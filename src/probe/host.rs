@@ -36,7 +36,7 @@ pub fn cores() -> usize {
 
 /// The memory that a new process could have now, inside any container's limit.
 pub fn available_bytes() -> u64 {
-    system().available_memory().min(os::container_room().unwrap_or(u64::MAX))
+    os::available_bytes(&system())
 }
 
 pub struct LoadMeter {
@@ -44,12 +44,19 @@ pub struct LoadMeter {
     started: Instant,
     load_average: f64,
     swap_traffic: Option<u64>,
+    was_under_pressure: bool,
 }
 
 impl LoadMeter {
     pub fn start() -> Self {
         let (system, load_average) = (system(), System::load_average().one);
-        Self { system, started: Instant::now(), load_average, swap_traffic: os::swap_traffic() }
+        let (started, swap_traffic) = (Instant::now(), os::swap_traffic());
+        Self { system, started, load_average, swap_traffic, was_under_pressure: false }
+    }
+
+    /// Called while the sample runs, since the pressure falls as soon as the sample exits.
+    pub fn note_pressure(&mut self, is_under_pressure: bool) {
+        self.was_under_pressure |= is_under_pressure;
     }
 
     /// `cpu_seconds` is the sample's own use of the processors.
@@ -64,7 +71,14 @@ impl LoadMeter {
         });
         let swapped = self.system.used_swap() > swap_before
             || os::swap_traffic() != self.swap_traffic
-            || os::is_under_pressure();
+            || self.was_under_pressure;
         HostLoad { load_average: self.load_average, other_cores, swapped }
     }
+}
+
+#[test]
+fn pressure_during_a_sample_counts_after_it_has_passed() {
+    let mut meter = LoadMeter::start();
+    [false, true, false].into_iter().for_each(|pressure| meter.note_pressure(pressure));
+    assert!(meter.finish(0.0).swapped);
 }

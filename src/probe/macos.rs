@@ -7,7 +7,10 @@ use mach2::kern_return::KERN_SUCCESS;
 use mach2::task::task_info;
 use mach2::task_info::{TASK_VM_INFO, task_vm_info};
 use mach2::traps::mach_task_self;
+use objc2_metal::{MTLCopyAllDevices, MTLDevice};
+use sysinfo::System;
 
+use super::mac::{Descendants, Mac, MetalLimits, PageCounts, ProcessTable};
 use super::{Memory, Pid, Reaped, TreeReading};
 
 /// What a built-in arm's worker must be started with. malloc would keep large freed blocks, and
@@ -16,6 +19,9 @@ pub const WORKER_VARIABLES: &[(&str, &str)] = &[("MallocLargeCache", "0")];
 
 /// Whether the mark that `reap` gives is the one since the last reset.
 pub const REAPED_MARK_IS_RESET: bool = false;
+
+/// Whether an orphan stays below the keeper. Here it must be seen before its parent ends.
+pub const ADOPTS_ORPHANS: bool = false;
 
 unsafe extern "C" {
     /// In libproc since macOS 10.14, though only its private header declares it.
@@ -123,34 +129,77 @@ pub fn reap() -> io::Result<Reaped> {
     Ok(Reaped { peak_bytes, ..super::wait(ended.si_pid, 0)? })
 }
 
-/// The descendants of one process. Orphans go to launchd, so those once seen are remembered.
-pub struct Tree {
-    root: Pid,
-    members: HashSet<Pid>,
-}
+pub struct Tree(Descendants);
+
+struct Kernel;
 
 impl Tree {
     pub fn below(root: Pid) -> Self {
-        Self { root, members: HashSet::new() }
+        Self(Descendants::of(root))
     }
 
     pub fn members(&mut self) -> Vec<Pid> {
-        self.members.retain(|&pid| memory(pid).is_some());
-        let mut parents: Vec<Pid> = self.members.iter().copied().chain([self.root]).collect();
-        while let Some(parent) = parents.pop() {
-            let mut children = [0; 1024];
-            // SAFETY: the last argument is the buffer's size in bytes.
-            unsafe {
-                libc::proc_listchildpids(
-                    parent,
-                    children.as_mut_ptr().cast(),
-                    size_of_val(&children) as i32,
-                )
-            };
-            parents.extend(children.into_iter().filter(|&pid| pid > 0 && self.members.insert(pid)));
-        }
-        self.members.iter().copied().collect()
+        self.0.update(&Kernel)
     }
+}
+
+impl ProcessTable for Kernel {
+    fn is_alive(&self, pid: Pid) -> bool {
+        memory(pid).is_some()
+    }
+
+    fn children(&self, parent: Pid) -> Vec<Pid> {
+        let mut children = [0; 1024];
+        let bytes = size_of_val(&children) as i32;
+        // SAFETY: the last argument is the buffer's size in bytes.
+        unsafe { libc::proc_listchildpids(parent, children.as_mut_ptr().cast(), bytes) };
+        children.into_iter().filter(|&pid| pid > 0).collect()
+    }
+}
+
+pub fn mac() -> Option<Mac> {
+    let (host, version) = (super::host::describe(), System::os_version().unwrap_or_default());
+    let mut numbers = version.split('.').map(|part| part.parse().unwrap_or(0));
+    let metal = MTLCopyAllDevices().firstObject().map(|device| MetalLimits {
+        working_set_bytes: device.recommendedMaxWorkingSetSize(),
+        largest_buffer_bytes: device.maxBufferLength() as u64,
+    });
+    let os_version = (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0));
+    let is_apple_silicon = host.is_apple_silicon();
+    is_apple_silicon.then_some(Mac {
+        os_version,
+        chip: host.chip,
+        memory_bytes: host.memory_bytes,
+        metal,
+    })
+}
+
+fn vm_statistics() -> Option<libc::vm_statistics64> {
+    let mut words = libc::HOST_VM_INFO64_COUNT;
+    // SAFETY: zeros are valid counters, and `words` tells the kernel their size.
+    unsafe {
+        let mut counters: libc::vm_statistics64 = std::mem::zeroed();
+        let (host, out) = (mach2::mach_init::mach_host_self(), (&raw mut counters).cast());
+        let status = libc::host_statistics64(host, libc::HOST_VM_INFO64, out, &mut words);
+        (status == KERN_SUCCESS).then_some(counters)
+    }
+}
+
+/// sysinfo's figure would count other programs' active pages as available.
+pub fn available_bytes(system: &System) -> u64 {
+    let pages = vm_statistics().map(|counters| PageCounts {
+        // SAFETY: the call takes no pointers.
+        page_bytes: unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as u64,
+        anonymous: counters.internal_page_count.into(),
+        purgeable: counters.purgeable_count.into(),
+        wired: counters.wire_count.into(),
+        compressor: counters.compressor_page_count.into(),
+    });
+    pages.map_or(system.free_memory(), |it| it.available_bytes(system.total_memory()))
+}
+
+pub fn swap_traffic() -> Option<u64> {
+    vm_statistics().map(|counters| counters.swapouts)
 }
 
 // The rest have no counterpart here, or need none.
@@ -161,14 +210,6 @@ pub fn die_with_parent() {}
 
 pub fn memory_file() -> io::Result<std::fs::File> {
     Err(io::ErrorKind::Unsupported.into())
-}
-
-pub fn swap_traffic() -> Option<u64> {
-    None
-}
-
-pub fn container_room() -> Option<u64> {
-    None
 }
 
 pub fn return_freed_memory() {}

@@ -3,6 +3,7 @@
 pub mod allocator;
 pub mod gpu;
 pub mod host;
+pub mod mac;
 #[cfg_attr(target_os = "linux", path = "linux/mod.rs")]
 #[cfg_attr(target_os = "macos", path = "macos.rs")]
 pub mod os;

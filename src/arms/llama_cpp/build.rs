@@ -4,10 +4,12 @@ use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
+use regex::Regex;
 
 use crate::archive::protocol::EngineFacts;
 use crate::arms::{NoEngine, Place};
 use crate::predict::Device;
+use crate::units::MIB;
 
 pub const SERVER: &str = "llama-server";
 const INSTALL: &str = match cfg!(target_os = "macos") {
@@ -24,6 +26,8 @@ pub struct Build {
     pub device: Device,
     /// The names of its back ends' devices, like `BLAS` or `Vulkan0`.
     pub devices: Vec<String>,
+    /// Metal's working set, as the build lists it.
+    working_set_bytes: Option<u64>,
     /// The server's.
     help: String,
 }
@@ -36,6 +40,7 @@ impl Build {
             version: String::new(),
             device: Device::Cpu,
             devices: Vec::new(),
+            working_set_bytes: None,
             help: String::new(),
         };
         let said = build.ask("--version")?;
@@ -48,6 +53,9 @@ impl Build {
         build.devices = names.map(Into::into).collect();
         if build.has(&["MTL", "Metal"]) {
             build.device = Device::Metal;
+            let total = Regex::new(r"(?m)^  (?:MTL|Metal).*\((\d+) MiB")?.captures(&listing);
+            build.working_set_bytes =
+                total.and_then(|it| it[1].parse::<u64>().ok()?.checked_mul(MIB));
         } else if build.has(&["CUDA"]) {
             build.device = Device::Cuda;
         }
@@ -72,6 +80,7 @@ impl Build {
             name: "llama.cpp".into(),
             version: self.version.clone(),
             device: device.name().into(),
+            working_set_bytes: self.working_set_bytes.filter(|_| device == Device::Metal),
             ..EngineFacts::default()
         }
     }

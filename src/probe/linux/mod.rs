@@ -14,6 +14,9 @@ pub use meter::Meter;
 /// What a built-in arm's worker must be started with.
 pub const WORKER_VARIABLES: &[(&str, &str)] = &[];
 
+/// Whether an orphan stays below the keeper.
+pub const ADOPTS_ORPHANS: bool = true;
+
 pub fn own_memory() -> Option<Memory> {
     memory(std::process::id() as Pid)
 }
@@ -146,8 +149,16 @@ pub fn swap_traffic() -> Option<u64> {
     Some(field(&counters, "pswpin ")? + field(&counters, "pswpout ")?)
 }
 
+pub fn mac() -> Option<super::mac::Mac> {
+    None
+}
+
+pub fn available_bytes(system: &sysinfo::System) -> u64 {
+    system.available_memory().min(container_room().unwrap_or(u64::MAX))
+}
+
 /// What this process's control groups leave it, counting inactive file pages as free.
-pub fn container_room() -> Option<u64> {
+fn container_room() -> Option<u64> {
     room_in(&read("/proc/self/cgroup")?, std::path::Path::new("/sys/fs/cgroup"))
 }
 
