@@ -1,4 +1,9 @@
-"""Exits 1 unless the given packages can be imported. Gives their versions, and the last's place."""
+"""Gives the versions of the named packages, and the last one's folder.
+
+It exits 1 in silence if one is missing. It must run on the Python 3.9 that macOS ships.
+"""
+
+from __future__ import annotations
 
 import contextlib
 import importlib.metadata
@@ -25,6 +30,8 @@ def metal_limits() -> dict[str, object] | None:
 specs = [importlib.util.find_spec(name.replace("-", "_")) for name in sys.argv[1:]]
 if not all(specs) or specs[-1] is None:
     sys.exit(1)
+if sys.hexversion < 0x030A0000:
+    sys.exit(f"it is Python {sys.version.split()[0]}, and 3.10 or later is needed")
 versions = {}
 for name in sys.argv[1:]:
     # A checkout on the PYTHONPATH has none.

@@ -127,3 +127,28 @@ fn a_program_in_a_virtual_environment_uses_its_engines() {
     )
     .exits(0);
 }
+
+#[test]
+fn a_python_that_is_too_old_fetches_uv() {
+    let desk = desk();
+    std::fs::rename(desk.path("tools/uv"), desk.path("uv")).unwrap();
+    desk.tool("pip", r#"cp "$DESK/uv" "$(dirname "$0")/uv""#);
+    desk.tool(
+        "python3",
+        r#"[ "$1" = -c ] || { [ "$2" = venv ] && mkdir -p "$3/bin" && cp "$DESK/tools/pip" "$3/bin/python"; }"#,
+    );
+    run(&desk, ESTIMATE).exits(0).says(&["Fetching uv"]);
+    assert_has(&desk.read("installs"), &["--python >=3.11,<3.14"]);
+}
+
+#[test]
+fn a_python_that_crashes_is_not_said_to_lack_the_library() {
+    let desk = desk();
+    for (script, cause) in
+        [("echo OSError: no device >&2; exit 1", "no device"), ("kill -9 $$", "crashed")]
+    {
+        desk.tool("python3", script);
+        let ran = run(&desk, &format!("{ESTIMATE} --python python3")).exits(2).says(&[cause]);
+        assert!(!ran.stderr.contains("lacks"));
+    }
+}

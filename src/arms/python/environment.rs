@@ -19,6 +19,8 @@ use crate::{embedded, interrupt};
 const COMPLETE: &str = ".complete";
 /// The versions of Python for which all the tested engines have wheels.
 const PYTHONS: &str = ">=3.11,<3.14";
+/// Succeeds in a Python outside that range, such as the 3.9 of macOS.
+const IS_UNSUITED: &str = "import sys; sys.exit((3, 11) <= sys.version_info < (3, 14))";
 /// What PyTorch's usual build for Linux takes, with the libraries of CUDA that it needs.
 const CUDA_BYTES: u64 = 5_500 * MIB;
 
@@ -113,15 +115,10 @@ impl Recipe {
             )
         };
         announce(self.cuda == Cuda::Wanted)?;
-        let (python, uv) = (folder.join("bin/python"), find_uv());
-        let created = match (&uv, which::which("python3")) {
-            (Some(uv), _) => {
-                run(uv, &["venv", "--no-project", "--quiet", "--python", PYTHONS, &at])?
-            }
-            (None, Ok(system)) => run(&system, &["-m", "venv", &at])?,
-            (None, Err(_)) => bail!(
-                "it needs uv, or Python 3.11 or later, and neither is on the PATH: install one"
-            ),
+        let (python, uv) = (folder.join("bin/python"), find_or_fetch_uv()?);
+        let created = match &uv {
+            Some(uv) => run(uv, &["venv", "--no-project", "--quiet", "--python", PYTHONS, &at])?,
+            None => run(&system_python()?, &["-m", "venv", &at])?,
         };
         ensure!(
             created,
@@ -149,9 +146,31 @@ impl Recipe {
     }
 }
 
-/// `uvx` names its own in a variable.
-fn find_uv() -> Option<PathBuf> {
-    std::env::var_os("UV").into_iter().chain(["uv".into()]).find_map(|name| which::which(name).ok())
+fn system_python() -> Result<PathBuf> {
+    which::which("python3")
+        .context("it needs uv or Python 3, and neither is on the PATH: install one")
+}
+
+/// `None` where there is no uv, and the system's Python is recent enough to do without it.
+fn find_or_fetch_uv() -> Result<Option<PathBuf>> {
+    // `uvx` names its own in a variable, and our wheel installs one beside this program.
+    let (ours, fetched) = (std::env::current_exe()?.canonicalize()?, root()?.with_file_name("uv"));
+    let places = [ours.with_file_name("uv"), "uv".into(), fetched.join("bin/uv")];
+    let mut places = std::env::var_os("UV").map(PathBuf::from).into_iter().chain(places);
+    if let Some(uv) = places.find_map(|place| which::which(place).ok()) {
+        return Ok(Some(uv));
+    }
+    let (system, at) = (system_python()?, fetched.display().to_string());
+    if !run(&system, &["-c", IS_UNSUITED])? {
+        return Ok(None);
+    }
+    note(&format!("The engines need Python {PYTHONS}. Fetching uv, which provides it, into {at}."));
+    ensure!(
+        run(&system, &["-m", "venv", &at])?
+            && run(&fetched.join("bin/python"), &["-m", "pip", "install", "--quiet", "uv"])?,
+        "could not fetch uv, for the reason above: install uv, or Python {PYTHONS}"
+    );
+    Ok(Some(fetched.join("bin/uv")))
 }
 
 /// Waits for any other run that is making the same environment.

@@ -99,6 +99,18 @@ impl Request<'_> {
             .stdin(Stdio::null())
             .output()
             .with_context(|| format!("cannot run {interpreter}"))?;
+        let complaint = String::from_utf8_lossy(&output.stderr);
+        if let Some(cause) = complaint.trim().lines().last().filter(|_| !output.status.success()) {
+            bail!(
+                "{interpreter} failed ({cause}): name another Python, or none, to have one provided"
+            );
+        }
+        ensure!(
+            output.status.code().is_some(),
+            "{interpreter} crashed ({}) as it looked for {}: name another Python, or none, to have one provided",
+            output.status,
+            packages[1].name
+        );
         ensure!(
             output.status.success(),
             "{interpreter} lacks {} or {}: run `{}`, or name no interpreter, to have one provided",
