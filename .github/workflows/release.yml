@@ -12,12 +12,17 @@ jobs:
   package:
     strategy:
       matrix:
-        # The oldest Linux images, so that the programs need the oldest glibc.
-        os: [macos-26, ubuntu-22.04, ubuntu-22.04-arm]
+        include:
+          # Only a build for 26.2 has the M5's kernels, and only one for 14.0 runs on older Macs.
+          - { os: macos-26, macos: "26.2" }
+          - { os: macos-26, macos: "14.0" }
+          # The oldest Linux images, so that the programs need the oldest glibc.
+          - { os: ubuntu-22.04 }
+          - { os: ubuntu-22.04-arm }
     runs-on: ${{ matrix.os }}
     timeout-minutes: 60
     env:
-      MACOSX_DEPLOYMENT_TARGET: "14.0"
+      MACOSX_DEPLOYMENT_TARGET: ${{ matrix.macos }}
     steps:
       - uses: actions/checkout@v4
       - uses: dtolnay/rust-toolchain@1.95.0
@@ -35,7 +40,7 @@ jobs:
           "$RUNNER_TEMP/env/bin/ssd-bench" verify
       - uses: actions/upload-artifact@v4
         with:
-          name: ${{ matrix.os }}
+          name: ${{ matrix.os }}${{ matrix.macos }}
           path: dist
 
   draft:

@@ -39,14 +39,19 @@ jobs:
       - uses: dtolnay/rust-toolchain@1.95.0
       - run: xcrun metal --version || xcodebuild -downloadComponent MetalToolchain
       - run: cargo test --locked
-      - run: cargo test --locked --features mlx
-      - run: cargo run --locked --release --features mlx -- doctor
-      - run: cargo run --locked --release --features mlx -- sweep --out metal
-      - name: Say whether the sweep ran on Metal, which a hosted runner need not have
+      - id: device
+        name: Look for a Metal device, which a hosted runner need not have
         run: |
-          if ! jq --exit-status 'all(.arms[]; .engine.device == "Metal")' metal/manifest.json; then
-            echo "::warning::This runner has no Metal device, so MLX ran on its CPU."
+          if cargo run --locked -- machines --json | jq --exit-status '.machines[0].device == "metal"'; then
+            echo "metal=true" >> "$GITHUB_OUTPUT"
+          else
+            echo "::warning::This runner has no Metal device, so nothing ran on Metal."
           fi
+      - if: steps.device.outputs.metal
+        run: |
+          cargo test --locked --features mlx
+          cargo run --locked --release --features mlx -- doctor
+          cargo run --locked --release --features mlx -- sweep --out metal
       - uses: actions/upload-artifact@v4
         if: always()
         with:
