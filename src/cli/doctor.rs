@@ -4,23 +4,34 @@ use super::{print, print_json};
 use crate::analysis::Verdict;
 use crate::analysis::setting::describe_host;
 use crate::archive::manifest::shell_line;
+use crate::arms::Shared;
 use crate::arms::python::environment;
 use crate::doctor::{self, Outcome, Reading};
 use crate::report::document::{Block, Table, or_absent};
 use crate::report::{terminal, verdict_line};
 use crate::units::size;
 
-/// Check this host's memory probes against known amounts, for a bug report or before a first sweep
+/// Check this host's memory probes against known amounts, and our predictions against a small sweep
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  ssd-bench doctor")]
 pub struct Args {
+    /// The arms whose predictions to check [default: the built-in ones, and mlx-lm on Metal]
+    #[arg(long, value_delimiter = ',')]
+    arms: Vec<String>,
+    /// The interpreter of the transformers and mlx-lm arms [default: auto-detect, or create an environment]
+    #[arg(long, value_name = "PATH")]
+    python: Option<String>,
+    /// Never install an engine that is missing
+    #[arg(long, env = "SSD_BENCH_NO_INSTALL", value_parser = clap::builder::FalseyValueParser::new())]
+    no_install: bool,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
 }
 
 pub fn run(args: Args) -> Result<Verdict> {
-    let diagnosis = doctor::examine()?;
+    let shared = Shared { python: args.python, no_install: args.no_install, ..Shared::default() };
+    let diagnosis = doctor::examine(&args.arms, shared)?;
     let verdict = Verdict::of(diagnosis.is_sound());
     let environments = environment::all()?;
     if args.json {
@@ -75,9 +86,10 @@ fn table([what, expected, read]: [&str; 3], readings: &[Reading]) -> Table {
         vec![
             reading.name.clone(),
             size(reading.expected_bytes),
+            or_absent(reading.upper_bytes, size),
             or_absent(reading.read_bytes, size),
             result.into(),
         ]
     });
-    Table::new(&[what, expected, read, "result"], rows)
+    Table::new(&[what, expected, ">at most", read, "result"], rows).without_absent_columns()
 }

@@ -1,5 +1,6 @@
 //! Checking this host's probes against known amounts of memory, and a small sweep against its estimates.
 
+mod estimates;
 pub mod holder;
 
 use anyhow::{Context, Result};
@@ -7,13 +8,12 @@ use clap::ValueEnum;
 use serde::Serialize;
 
 use crate::analysis::Summary;
-use crate::analysis::cells::Cell;
 use crate::analysis::figures::{ALLOCATOR_PEAK, Figure, PROCESS_PEAK};
-use crate::archive::Archive;
 use crate::archive::manifest::Host;
 use crate::archive::plan::{ArmPlan, Runner};
-use crate::engine::{Device, EngineKind};
-use crate::probe::{gpu, host};
+use crate::arms::Shared;
+use crate::engine::EngineKind;
+use crate::probe::{gpu, host, os};
 use crate::sweep::arm::ArmSettings;
 use crate::sweep::settings::Settings;
 use crate::sweep::{Progress, Sweep};
@@ -22,7 +22,6 @@ use holder::Kind;
 
 /// A holder runs with each amount, and the difference of its peaks should be theirs.
 const AMOUNTS_MIB: [usize; 2] = [16, 144];
-const SWEEP_TOKENS: usize = 1027;
 const IS_MAC: bool = cfg!(target_os = "macos");
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
@@ -39,6 +38,8 @@ pub struct Reading {
     pub name: String,
     /// The amount held, or the estimate.
     pub expected_bytes: u64,
+    /// For an estimate, the most that may be read.
+    pub upper_bytes: Option<u64>,
     pub read_bytes: Option<u64>,
     pub result: Outcome,
 }
@@ -56,28 +57,32 @@ pub struct Diagnosis {
     pub cannot_measure: Vec<&'static str>,
 }
 
-fn sweep(arms: Vec<ArmSettings>, tokens: Vec<usize>) -> Result<(Archive, tempfile::TempDir)> {
+fn sweep(
+    arms: Vec<ArmSettings>,
+    tokens: Vec<usize>,
+    shared: Shared,
+) -> Result<(Sweep, tempfile::TempDir)> {
     let folder = tempfile::Builder::new().prefix("ssd-bench-doctor-").tempdir()?;
-    let base = folder.path().to_owned();
+    let predicts = arms.iter().all(|arm| arm.spec.is_some());
+    let base = std::env::current_dir()?;
     let settings = Settings {
         base,
         arms,
+        shared,
         tokens: Some(tokens),
         reps: Some(1),
-        admission: Some(false),
+        admission: Some(predicts),
         ..Settings::default()
     };
     let mut sweep = Sweep::open(&settings, &[], &folder.path().join("archive"), false)?;
     sweep.run(&Progress::default())?;
-    Ok((sweep.archive, folder))
+    Ok((sweep, folder))
 }
 
-pub fn examine() -> Result<Diagnosis> {
-    let engines: Vec<_> = [EngineKind::Cpu]
-        .into_iter()
-        .chain(cfg!(feature = "mlx").then_some(EngineKind::Mlx))
-        .collect();
-    let facts = engines.iter().map(|engine| {
+/// Without `arms`, it checks the predictions of those that suit this host.
+pub fn examine(arms: &[String], shared: Shared) -> Result<Diagnosis> {
+    let engines = [EngineKind::Cpu].into_iter();
+    let facts = engines.chain(cfg!(feature = "mlx").then_some(EngineKind::Mlx)).map(|engine| {
         engine.facts().map(|it| format!("{} {} ({})", it.name, it.version, it.device))
     });
     let mut diagnosis = Diagnosis {
@@ -91,7 +96,9 @@ pub fn examine() -> Result<Diagnosis> {
         cannot_measure: cannot_measure(),
     };
     check_probes(&mut diagnosis)?;
-    check_estimates(&engines, &mut diagnosis)?;
+    let has_metal = os::mac().is_some_and(|mac| mac.metal.is_some());
+    let arms = if arms.is_empty() { &estimates::default_arms(has_metal) } else { arms };
+    estimates::check(arms, has_metal, shared, &mut diagnosis)?;
     Ok(diagnosis)
 }
 
@@ -110,8 +117,8 @@ fn check_probes(diagnosis: &mut Diagnosis) -> Result<()> {
             ..ArmPlan::new(name, Runner::Command(command.into()))
         }));
     }
-    let (archive, _folder) = sweep(arms, AMOUNTS_MIB.into())?;
-    let summary = Summary::of(&archive);
+    let (sweep, _folder) = sweep(arms, AMOUNTS_MIB.into(), Shared::default())?;
+    let summary = Summary::of(&sweep.archive);
     diagnosis.failures.extend(summary.failures.clone());
     for (index, kind) in kinds.into_iter().enumerate() {
         let cells: Vec<_> = summary.cells_of(index).collect();
@@ -131,6 +138,7 @@ fn check_probes(diagnosis: &mut Diagnosis) -> Result<()> {
             diagnosis.probes.push(Reading {
                 name: name.into(),
                 expected_bytes,
+                upper_bytes: None,
                 read_bytes,
                 result,
             });
@@ -145,53 +153,6 @@ fn check_probes(diagnosis: &mut Diagnosis) -> Result<()> {
                 add("MLX array, in the process", &PROCESS_PEAK, held, true);
                 add("MLX array, by its allocator", &ALLOCATOR_PEAK, held, true);
             }
-        }
-    }
-    Ok(())
-}
-
-fn check_estimates(engines: &[EngineKind], diagnosis: &mut Diagnosis) -> Result<()> {
-    for engine in engines {
-        let names = ["quadratic", "streamed"]
-            .map(|arm| format!("{arm}:engine={}:dtype=f32", engine.name()));
-        let (archive, _folder) = sweep(ArmSettings::parse_all(&names, None)?, vec![SWEEP_TOKENS])?;
-        let summary = Summary::of(&archive);
-        diagnosis.failures.extend(summary.failures.clone());
-        for (cell, facts) in summary.cells.iter().zip(&archive.manifest.arms) {
-            let name = |figure: &Figure| {
-                format!(
-                    "{} on {}, {}",
-                    cell.key.arm.split(':').next().unwrap_or_default(),
-                    engine.name(),
-                    figure.label
-                )
-            };
-            let read = |cell: &Cell, figure| cell.figure(figure).map(|spread| spread.median as u64);
-            let judged = |is_right: bool| if is_right { Outcome::Right } else { Outcome::Off };
-
-            let (expected_bytes, read_bytes) =
-                (facts.ledgers[0].allocator_bytes, read(cell, &ALLOCATOR_PEAK));
-            let is_near = read_bytes
-                .is_some_and(|read| read.abs_diff(expected_bytes) <= MIB + expected_bytes / 10);
-            let result =
-                if engine.device() == Device::Metal { Outcome::NotJudged } else { judged(is_near) };
-            diagnosis.estimates.push(Reading {
-                name: name(&ALLOCATOR_PEAK),
-                expected_bytes,
-                read_bytes,
-                result,
-            });
-
-            // It guards the host, so it may be high but never low.
-            let (expected_bytes, read_bytes) =
-                (facts.estimated_bytes[0], read(cell, &PROCESS_PEAK));
-            let result = judged(read_bytes.is_some_and(|read| read <= expected_bytes));
-            diagnosis.estimates.push(Reading {
-                name: name(&PROCESS_PEAK),
-                expected_bytes,
-                read_bytes,
-                result,
-            });
         }
     }
     Ok(())
