@@ -23,18 +23,20 @@ fn figures(summary: &Value) -> Vec<Vec<Value>> {
 }
 
 #[test]
-fn an_archive_of_0_1_1_still_holds() {
-    let desk = Desk::new();
-    for copy in ["old", "out"] {
-        desk.copy(&in_repository("tests/archives/0.1.1/archive"), copy);
+fn an_archive_of_0_1_1_or_0_3_0_keeps_its_figures() {
+    for (version, cells) in [("0.1.1", 20), ("0.3.0", 8)] {
+        let desk = Desk::new();
+        for copy in ["old", "out"] {
+            desk.copy(&in_repository(&format!("tests/archives/{version}/archive")), copy);
+        }
+        desk.run("audit old").exits(0);
+        desk.run("report out").exits(0);
+        desk.run("audit out").exits(0);
+        let (old, new) = (desk.json("old/summary.json"), desk.json("out/summary.json"));
+        assert_eq!(figures(&old).len(), cells);
+        assert_eq!(figures(&old), figures(&new));
+        desk.run("compare old out --fail-above 0%").exits(0);
     }
-    desk.run("audit old").exits(0);
-    desk.run("report out").exits(0);
-    desk.run("audit out").exits(0);
-    let (old, new) = (desk.json("old/summary.json"), desk.json("out/summary.json"));
-    assert_eq!(figures(&old).len(), 20);
-    assert_eq!(figures(&old), figures(&new));
-    desk.run("compare old out --fail-above 0%").exits(0);
 }
 
 #[test]
