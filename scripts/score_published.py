@@ -1,10 +1,10 @@
 #!/usr/bin/env python3
-"""Holds `estimate` against the peaks that others measured on Metal, and plots the two.
+"""Checks `estimate` against the peaks that others measured on Metal, and plots the two.
 
     scripts/score_published.py [--plot docs/published.svg]
 
-It runs the binary that SSD_BENCH names, or else the `ssd-bench` on the PATH. It exits 1 unless the
-margin covers all but one row in twenty.
+It runs the binary that SSD_BENCH names, or else the `ssd-bench` on the PATH. It exits 1 if any
+peak is above its bound, or if the median error is above MOST_MEDIAN_ERROR.
 """
 
 import argparse
@@ -21,8 +21,9 @@ from typing import NamedTuple
 
 TABLE = Path(__file__).parents[1] / "docs/published.tsv"
 SETTINGS = ("model", "bits", "group", "generate", "batch", "step", "kv_bits", "chip")
-# The rows are from this MLX or an earlier one, with the same kernels.
+# The rows are from this MLX or an earlier one, with the same kernels for their heads.
 MLX = "0.32.0"
+MOST_MEDIAN_ERROR = 0.005
 Row = dict[str, str]
 
 
@@ -46,7 +47,7 @@ def score(rows: list[Row]) -> list[Score]:
     words += ["--bits", row["bits"], "--group-size", row["group"]] * (row["bits"] != "16")
     if row["chip"]:
         # Only the chip matters. With no memory, the search for the longest prompt ends at once.
-        size = "256GB" if row["chip"] == "M3 Ultra" else "128GB"
+        size = {"M3 Ultra": "256GB", "M2 Pro": "32GB"}.get(row["chip"], "128GB")
         words += ["--machine", f"{row['chip']} {size}", "--budget", "0"]
     printed = subprocess.run(words, stdout=subprocess.PIPE, check=True).stdout
     cells = {str(cell["tokens"]): cell for cell in json.loads(printed)["cells"]}
@@ -98,10 +99,11 @@ def main() -> None:
     print(*SETTINGS, "tokens", *Score._fields[1:], sep="\t")
     for it in scores:
         print(*settings(it.row), it.row["tokens"], *(f"{gb:.2f}" for gb in it[1:]), sep="\t")
+    medians = {}
     for name in ("predicted", "weights_and_cache"):
         errors = [(getattr(it, name) - it.published, it.published) for it in scores]
         near = sum(abs(error) <= max(0.03 * peak, 0.3) for error, peak in errors)
-        median = statistics.median(abs(error) / peak for error, peak in errors)
+        medians[name] = median = statistics.median(abs(error) / peak for error, peak in errors)
         low = sum(error < 0 for error, _ in errors)
         print(f"{name}: median error {median:.2%}; {near} within 3% or 0.3 GB; {low} low")
     covered = sum(it.upper >= it.published for it in scores)
@@ -109,7 +111,7 @@ def main() -> None:
     print(f"upper: at or above {covered} of {len(scores)}; within 5% and 0.8 GB above {tight}")
     if args.plot:
         args.plot.write_text(plot(scores))
-    raise SystemExit(covered < 0.95 * len(scores))
+    raise SystemExit(covered < len(scores) or medians["predicted"] > MOST_MEDIAN_ERROR)
 
 
 if __name__ == "__main__":

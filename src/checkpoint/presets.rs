@@ -11,7 +11,7 @@ macro_rules! presets {
 
 presets!(
     "nemotron-3-nano-30b-a3b" "nemotron-h-8b" "granite-4.0-h-350m" "mamba2-130m" "qwen3.5-35b-a3b"
-    "qwen3.5-27b"
+    "qwen3.5-27b" "qwen3.5-4b"
     "deepseek-v3" "glm-4-32b" "glm-4.7-flash" "llama-3.2-3b" "llama-3.1-8b"
     "minimax-m2" "mistral-small-3.2-24b" "qwen2.5-14b" "qwen3-14b" "qwen3-4b-2507"
     "qwen3-4b" "qwen3-8b" "qwen3-next-80b-a3b" "gemma-2-9b" "gemma-3-27b"
