@@ -4,40 +4,29 @@
 //! [`main`].
 
 mod analysis;
-mod answer;
 mod archive;
-mod arms;
 mod audit;
-mod bisect;
-mod checkpoint;
 mod cli;
-mod console;
-mod doctor;
-mod embedded;
-mod engine;
-mod files;
-mod git;
-mod interrupt;
-mod judge;
-mod launch;
-mod law;
-mod limits;
-#[doc(hidden)]
-pub mod microbench;
+mod engines;
+mod estimate;
 mod model;
-mod predict;
-mod probe;
-mod prompt;
+mod process;
 mod report;
-mod spelling;
+mod runtime;
 mod sweep;
-mod units;
+mod trace;
+mod util;
 mod verify;
-mod worker;
 
 use std::process::ExitCode;
 
 use analysis::Verdict;
+use model::prompt;
+use process::launch;
+#[doc(hidden)]
+pub use runtime::microbench;
+use sweep::doctor;
+use util::console;
 
 /// Runs the command line of this process, which it also starts again for each sample.
 pub fn main() -> ExitCode {

@@ -1,4 +1,4 @@
-"""What a traced run did, in the form that `src/predict` reads."""
+"""What a traced run did, in the form that `src/trace` reads."""
 
 import functools
 import json
@@ -23,7 +23,7 @@ LINE_HASHES: dict[str, int] = {}
 
 
 class Workload(NamedTuple):
-    """What is asked of an arm, as in `src/predict/mod.rs`."""
+    """What is asked of an arm, as in `src/trace/mod.rs`."""
 
     tokens: int
     generate: int

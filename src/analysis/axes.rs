@@ -6,8 +6,8 @@ use super::cells::Cell;
 use super::figures::{DEVICE_PEAK, PREFILL_SPEED, PROCESS_PEAK, WORK_PEAK};
 use crate::archive::key::{self, CONCURRENCY, GENERATE, Parameters};
 use crate::archive::sample::Status;
-use crate::law::Law;
-use crate::units::{self, signed_size};
+use crate::util::law::Law;
+use crate::util::units::{self, signed_size};
 
 /// At the longest length where any of an arm's settings fits the budget.
 #[derive(Serialize)]

@@ -3,8 +3,8 @@
 use super::cells::Cell;
 use super::compare::Side;
 use super::setting::describe_host;
-use crate::files;
-use crate::units::listed;
+use crate::util::files;
+use crate::util::units::listed;
 
 pub fn differences(old: &Side, new: &Side) -> Vec<String> {
     let mut found = Vec::new();

@@ -14,7 +14,7 @@ use crate::archive::Archive;
 use crate::archive::manifest::Manifest;
 use crate::archive::plan::{ArmPlan, Class};
 use crate::archive::sample::Status;
-use crate::units::{counted, signed_size};
+use crate::util::units::{counted, signed_size};
 
 pub struct Side<'a> {
     pub archive: &'a Archive,

@@ -10,8 +10,8 @@ use crate::archive::Archive;
 use crate::archive::manifest::Manifest;
 use crate::archive::plan::Class;
 use crate::archive::sample::Status;
-use crate::judge::assess::cut_short;
-use crate::units::{count, counted, listed, size, tokens};
+use crate::sweep::judge::assess::cut_short;
+use crate::util::units::{count, counted, listed, size, tokens};
 
 pub fn of(archive: &Archive, summary: &Summary) -> Vec<String> {
     let manifest = &archive.manifest;

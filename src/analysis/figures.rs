@@ -4,7 +4,7 @@
 use super::phases::WorkPeak;
 use crate::archive::plan::ArmPlan;
 use crate::archive::sample::Sample;
-use crate::units;
+use crate::util::units;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Unit {

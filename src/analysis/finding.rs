@@ -6,7 +6,7 @@ use super::figures::{ABOVE, DEVICE_PEAK, Figure, PROCESS_PEAK, WORK_PEAK};
 use super::outputs::Likeness;
 use super::retention::RetentionClass;
 use crate::archive::manifest::Manifest;
-use crate::units::{self, count, counted, listed, signed_size, size};
+use crate::util::units::{self, count, counted, listed, signed_size, size};
 
 /// More would make a list of a sentence, so the table has the rest.
 const MOST_NAMED: usize = 2;

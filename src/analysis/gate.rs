@@ -4,8 +4,8 @@
 //! one side of the threshold settles the question.
 
 use super::stats::{ODD_DISTANCE, median, odd_one, range};
-use crate::law::LEAST_NOISE;
-use crate::limits;
+use crate::util::law::LEAST_NOISE;
+use crate::util::limits;
 
 /// The same program's peak differs by this much from one process to the next, so no smaller rise counts.
 const RESOLUTION: f64 = LEAST_NOISE / 2.0;

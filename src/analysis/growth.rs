@@ -4,13 +4,13 @@ use serde::Serialize;
 
 use super::cells::{Basis, Cell};
 use super::figures::{self, ABOVE, ALLOCATOR_PEAK, Figure, LOADED, WORK_PEAK};
+use crate::analysis::classify::Series;
 use crate::archive::builtin::Scores;
 use crate::archive::key::Parameters;
 use crate::archive::manifest::Manifest;
 use crate::archive::plan::{ArmPlan, Class};
 use crate::archive::sample::Status;
-use crate::law::classify::Series;
-use crate::law::{LEAST_NOISE, Law, Point};
+use crate::util::law::{LEAST_NOISE, Law, Point};
 
 /// A ledger decides a class only if each measured point is this close to it, or within the noise.
 const CLOSE_ENOUGH: f64 = 0.15;

@@ -6,6 +6,7 @@ pub mod axes;
 pub mod buffers;
 pub mod cells;
 mod circumstances;
+pub mod classify;
 pub mod compare;
 mod failures;
 pub mod figures;

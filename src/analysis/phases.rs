@@ -2,8 +2,8 @@
 
 use crate::archive::plan::ArmPlan;
 use crate::archive::sample::Sample;
-use crate::law::LEAST_NOISE;
-use crate::units::MIB;
+use crate::util::law::LEAST_NOISE;
+use crate::util::units::MIB;
 
 /// The driver may read a phase's line this long after it was printed.
 const LINE_DELAY_MS: u64 = 20;

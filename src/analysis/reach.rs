@@ -10,7 +10,7 @@ use crate::archive::key::Parameters;
 use crate::archive::plan::Class;
 use crate::archive::sample::Status;
 use crate::archive::trace::Source;
-use crate::{limits, units};
+use crate::util::{limits, units};
 
 /// A law is carried to this many times the longest measured prompt. Farther out, a buffer that was
 /// too small to see may be the peak.

@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use super::stats::median;
 use crate::archive::sample::Sample;
-use crate::law::{LEAST_NOISE, Law, Point};
+use crate::util::law::{LEAST_NOISE, Law, Point};
 
 /// With fewer readings, a third of their later half is no evidence of anything.
 const FEWEST_READINGS: usize = 6;

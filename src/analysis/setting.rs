@@ -3,7 +3,7 @@
 use super::cells::Cell;
 use crate::archive::manifest::{Host, Manifest};
 use crate::archive::protocol::EngineFacts;
-use crate::units::{counted, listed, size};
+use crate::util::units::{counted, listed, size};
 
 /// What each arm said of its engine or, failing that, what was known of it beforehand.
 pub fn engine_of<'a>(

@@ -3,7 +3,7 @@
 use serde::ser::{Serialize, SerializeStruct, Serializer};
 
 use super::figures::Unit;
-use crate::law::LEAST_NOISE;
+use crate::util::law::LEAST_NOISE;
 
 /// A sample is odd if it lies this many times farther from the others than they lie apart.
 pub const ODD_DISTANCE: f64 = 5.0;

@@ -12,7 +12,7 @@ use crate::archive::manifest::{ArmFacts, Manifest, PromptSource};
 use crate::archive::plan::ArmPlan;
 use crate::archive::protocol::Line;
 use crate::archive::sample::Sample;
-use crate::units::{MIB, count, listed, size, tokens};
+use crate::util::units::{MIB, count, listed, size, tokens};
 
 /// A marker that starts so is for the report's reader.
 const REMARK: &str = "remark: ";

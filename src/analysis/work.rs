@@ -1,8 +1,8 @@
 //! Whether two cells did the same work.
 
 use super::cells::Cell;
-use crate::judge::assess::cut_short;
-use crate::units::{count, tokens};
+use crate::sweep::judge::assess::cut_short;
+use crate::util::units::{count, tokens};
 
 /// A start token and a chat template add no more than this to a prompt.
 const TEMPLATE_TOKENS: usize = 128;

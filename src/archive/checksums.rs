@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use crate::files;
+use crate::util::files;
 
 pub const FILE: &str = "SHA256SUMS";
 

@@ -6,7 +6,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::units;
+use crate::util::units;
 
 /// The value that an arm runs with on each axis but the prompt's length. Each is a number, a
 /// string or a boolean.

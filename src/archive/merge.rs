@@ -11,8 +11,8 @@ use super::{
     Archive, MANIFEST, SAMPLES, SHARDS, checksums, log_name, logits_name, read_manifest,
     shard_manifest_name,
 };
-use crate::files;
-use crate::units::listed;
+use crate::util::files;
+use crate::util::units::listed;
 
 /// The manifest of the whole sweep, from that of each shard with a name for it.
 pub fn manifests(shards: &[(String, Manifest)]) -> Result<Manifest> {
@@ -42,7 +42,7 @@ pub fn manifests(shards: &[(String, Manifest)]) -> Result<Manifest> {
     }
     let mut merged: Vec<_> = merged.into_iter().map(|(_, shard)| shard).collect();
     merged.sort_by_key(|it| it.shard.index);
-    let count = merged[0].shard.count.min(crate::limits::SHARDS);
+    let count = merged[0].shard.count.min(crate::util::limits::SHARDS);
     let missing = (1..=count).filter(|index| merged.iter().all(|it| it.shard.index != *index));
     let missing = listed(missing.map(|index| format!("{index}/{count}")));
     ensure!(missing.is_empty(), "shard {missing} is missing: sweep it, and name its folder too");

@@ -21,7 +21,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use rayon::prelude::*;
 
-use crate::{files, limits};
+use crate::util::{files, limits};
 use manifest::Manifest;
 use plan::PlannedSlot;
 use sample::Sample;

@@ -186,7 +186,7 @@ impl ArmPlan {
         if !self.parameters.is_empty() {
             text += &key::arm_label("", &self.parameters);
         }
-        crate::files::sha256(text)
+        crate::util::files::sha256(text)
     }
 
     pub fn cell(&self, case: &Case) -> CellKey {

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::builtin::{Dtype, Strategy};
-use crate::files;
+use crate::util::files;
 
 const TAG: &str = "\"ssd_bench\"";
 

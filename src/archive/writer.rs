@@ -10,7 +10,7 @@ use super::manifest::Manifest;
 use super::sample::Sample;
 use super::trace::TracedCell;
 use super::{Archive, LOGITS, LOGS, MANIFEST, SAMPLES, TRACES, checksums, logits_name};
-use crate::files;
+use crate::util::files;
 
 /// The right to write a folder. The kernel releases it however the process ends.
 pub struct Lock {

@@ -6,7 +6,7 @@ use super::earlier;
 use crate::archive::manifest::Manifest;
 use crate::archive::plan::{DEFAULT_GENERATE, DEFAULT_REPS, DEFAULT_TOKENS};
 use crate::archive::stored_name;
-use crate::checkpoint::source::DEMO;
+use crate::model::source::DEMO;
 use crate::sweep::arm::ArmSettings;
 use crate::sweep::flags::Flags;
 

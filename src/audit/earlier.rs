@@ -18,9 +18,9 @@ use crate::archive::manifest::Manifest;
 use crate::archive::plan::PlannedSlot;
 use crate::archive::sample::{Sample, Status};
 use crate::archive::{Archive, VERSION, stored_name};
-use crate::judge::admission::{Decision, History};
-use crate::judge::assess::cut_short;
-use crate::units::signed_size;
+use crate::sweep::judge::admission::{Decision, History};
+use crate::sweep::judge::assess::cut_short;
+use crate::util::units::signed_size;
 
 /// Sentences for people, which another version may word differently.
 const PROSE: [&str; 9] = [

@@ -2,8 +2,8 @@
 
 use crate::archive::checksums::{self, FILE, Sums};
 use crate::archive::{Archive, LOGS};
-use crate::files;
-use crate::units::counted;
+use crate::util::files;
+use crate::util::units::counted;
 
 fn listed(archive: &Archive) -> Option<Sums> {
     archive.read(FILE).map(|bytes| checksums::parse(&String::from_utf8_lossy(&bytes)))

@@ -11,8 +11,8 @@ use crate::archive::manifest::{ArmFacts, Manifest};
 use crate::archive::plan::{ArmPlan, PlannedSlot};
 use crate::archive::sample::{Sample, Status};
 use crate::archive::{log_name, stored_name};
-use crate::judge::printed::Printed;
-use crate::units::size;
+use crate::sweep::judge::printed::Printed;
+use crate::util::units::size;
 
 /// By this long after a load has ended, the driver has reset the marks, however busy the host.
 const RESET_DELAY_MS: u64 = 1000;

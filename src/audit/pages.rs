@@ -13,7 +13,7 @@ use crate::analysis::Verdict;
 use crate::archive::checksums::Sums;
 use crate::archive::{Archive, SUMMARY};
 use crate::report::{Rendered, csv, verdict_line};
-use crate::units::{percent, signed_size};
+use crate::util::units::{percent, signed_size};
 
 const PAGES: [&str; 2] = ["report.md", "report.html"];
 /// A size or a share, without its sign.

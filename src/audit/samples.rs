@@ -11,9 +11,9 @@ use crate::archive::manifest::Manifest;
 use crate::archive::plan::PlannedSlot;
 use crate::archive::sample::{Sample, Status};
 use crate::archive::{Archive, LOGS, SAMPLES, VERSION, log_name, logits_name};
-use crate::judge::admission::{Decision, History};
-use crate::judge::assess::Assessor;
-use crate::units::{self, size};
+use crate::sweep::judge::admission::{Decision, History};
+use crate::sweep::judge::assess::Assessor;
+use crate::util::units::{self, size};
 
 /// The samples that ran under one manifest: all of an archive's, or one shard's.
 pub struct Part<'a> {

@@ -5,13 +5,13 @@ use anyhow::Result;
 use super::{command_to_repeat, parse_percent, print, print_json};
 use crate::analysis::Verdict;
 use crate::archive::writer;
-use crate::bisect::{NotSettled, Search, page};
-use crate::console::note;
 use crate::report::document::one_line;
 use crate::report::{self, terminal};
+use crate::sweep::bisect::{NotSettled, Search, page};
 use crate::sweep::flags::Extent;
 use crate::sweep::plan_file;
-use crate::{files, interrupt};
+use crate::util::console::note;
+use crate::util::{files, interrupt};
 
 /// Find the first commit that fails `compare --fail-above` against a good one
 #[derive(clap::Args)]
@@ -49,7 +49,7 @@ pub fn run(args: Args) -> Result<Verdict> {
     // The working tree is left as it is, so by default nothing is written there.
     let plan_name =
         files::sha256(format!("{}\n{}", settings.base.display(), files::read_text(&args.plan)?));
-    let cache = crate::embedded::cache_folders().next().unwrap_or_default();
+    let cache = crate::util::embedded::cache_folders().next().unwrap_or_default();
     let out = args.out.unwrap_or_else(|| cache.join("bisect").join(&plan_name[..12]));
     writer::refuse_archives(&out)?;
     interrupt::catch()?;

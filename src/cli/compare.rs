@@ -7,9 +7,10 @@ use super::{parse_percent, print, print_json};
 use crate::analysis::Verdict;
 use crate::analysis::compare::{Comparison, Side};
 use crate::archive::{Archive, writer};
-use crate::console::note;
+use crate::audit;
 use crate::report::{self, compare, terminal};
-use crate::{audit, files};
+use crate::util::console::note;
+use crate::util::files;
 
 /// Set two archives side by side
 #[derive(clap::Args)]

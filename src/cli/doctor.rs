@@ -4,12 +4,12 @@ use super::{print, print_json};
 use crate::analysis::Verdict;
 use crate::analysis::setting::describe_host;
 use crate::archive::manifest::shell_line;
-use crate::arms::Shared;
-use crate::arms::python::environment;
-use crate::doctor::{self, Outcome, Reading};
+use crate::engines::Shared;
+use crate::engines::python::environment;
 use crate::report::document::{Block, Table, or_absent};
 use crate::report::{terminal, verdict_line};
-use crate::units::size;
+use crate::sweep::doctor::{self, Outcome, Reading};
+use crate::util::units::size;
 
 /// Check this host's memory probes against known amounts, and our predictions against a small sweep
 #[derive(clap::Args)]

@@ -6,19 +6,19 @@ use anyhow::{Result, ensure};
 
 use super::{parse_bits, parse_group_size};
 use crate::analysis::warnings;
-use crate::answer::{Prediction, Question};
 use crate::archive::plan::{DEFAULT_GENERATE, DEFAULT_TOKENS};
 use crate::archive::trace::TracedCell;
-use crate::arms::Shared;
-use crate::arms::subject::{Subject, Supposing};
-use crate::checkpoint::source::DEMO;
-use crate::limits;
-use crate::predict::Device;
-use crate::predict::machine::Machine;
+use crate::engines::Shared;
+use crate::engines::subject::{Subject, Supposing};
+use crate::estimate::{Prediction, Question};
+use crate::model::source::DEMO;
 use crate::report::document::Block;
 use crate::report::plots;
 use crate::sweep::settings::Settings;
-use crate::units::{self, Lengths, count, size};
+use crate::trace::Device;
+use crate::trace::machine::Machine;
+use crate::util::limits;
+use crate::util::units::{self, Lengths, count, size};
 
 #[derive(clap::Args)]
 pub struct Flags {

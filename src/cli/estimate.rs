@@ -7,17 +7,17 @@ use serde_json::json;
 use super::dry::{Flags, Longest, charts};
 use super::{print, print_json, write_page};
 use crate::analysis::Verdict;
-use crate::answer::bound::Bound;
-use crate::answer::{Prediction, Question};
 use crate::archive::trace::{Purpose, Trace};
 use crate::archive::writer;
-use crate::arms;
-use crate::predict::Device;
-use crate::predict::limits::{Limit, footprint_bytes};
-use crate::predict::machine::Machine;
+use crate::engines;
+use crate::estimate::bound::Bound;
+use crate::estimate::{Prediction, Question};
 use crate::report::document::{Block, Document, Table, or_absent, size_unless_zero};
 use crate::report::terminal;
-use crate::units::{count, size};
+use crate::trace::Device;
+use crate::trace::limits::{Limit, footprint_bytes};
+use crate::trace::machine::Machine;
+use crate::util::units::{count, size};
 
 /// Predict each arm's peak memory from a config alone
 #[derive(clap::Args)]
@@ -166,11 +166,11 @@ pub fn run(Args { flags, out, export }: Args) -> Result<Verdict> {
         weights_bytes: traced().next().map_or(0, |(_, trace)| trace.weights_bytes),
         synthetic_weights: question.subject.is_synthetic(),
         calibrated: traced()
-            .all(|(it, trace)| arms::recorded(it.spec.as_deref()).is_calibrated(trace)),
+            .all(|(it, trace)| engines::recorded(it.spec.as_deref()).is_calibrated(trace)),
         context_tokens: predicted.context(),
         cells,
         max_tokens: predicted.longest(),
-        methods: arms::methods(&predicted.cells()),
+        methods: engines::methods(&predicted.cells()),
         warnings: predicted.warnings(),
         machine: predicted.arms.iter().find_map(|arm| arm.machine.as_ref()),
         generate: question.workload.generate,

@@ -9,13 +9,13 @@ use crate::analysis::buffers::Explanation;
 use crate::analysis::{Summary, Verdict, warnings};
 use crate::archive::plan::{ArmPlan, Runner};
 use crate::archive::{Archive, writer};
-use crate::checkpoint::{gguf, presets};
-use crate::interrupt;
+use crate::model::{gguf, presets};
 use crate::report::document::{Block, Document};
 use crate::report::{buffers, terminal};
 use crate::sweep::arm::ArmSettings;
 use crate::sweep::settings::Settings;
 use crate::sweep::{Progress, Sweep};
+use crate::util::interrupt;
 
 /// List the buffers that are alive at the peak, and the lines that make them
 #[derive(clap::Args)]

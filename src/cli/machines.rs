@@ -3,10 +3,10 @@ use serde_json::json;
 
 use super::{print, print_json};
 use crate::analysis::Verdict;
-use crate::predict::machine::Machine;
 use crate::report::document::{Block, Table};
 use crate::report::terminal;
-use crate::units::size;
+use crate::trace::machine::Machine;
+use crate::util::units::size;
 
 /// List the machines that --machine takes, and this host
 #[derive(clap::Args)]

@@ -5,7 +5,8 @@ use anyhow::{Result, bail};
 use super::print_summary;
 use crate::analysis::{Summary, Verdict};
 use crate::archive::{Archive, merge, writer};
-use crate::{audit, report};
+use crate::audit;
+use crate::report;
 
 /// Join the archives of `sweep --shard` into one
 #[derive(clap::Args)]

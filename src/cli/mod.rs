@@ -25,11 +25,11 @@ use serde::Serialize;
 
 use crate::analysis::{Summary, Verdict};
 use crate::archive::Archive;
-use crate::checkpoint::encoding::BITS;
-use crate::console::note;
-use crate::files;
+use crate::model::encoding::BITS;
 use crate::report::document::Document;
 use crate::report::html;
+use crate::util::console::note;
+use crate::util::files;
 
 /// Measure, archive and audit what prefill costs in memory
 #[derive(Parser)]

@@ -6,15 +6,16 @@ use super::{print, print_json};
 use crate::analysis::Verdict;
 use crate::archive::plan::DEFAULT_GENERATE;
 use crate::archive::protocol::{Line, Outcome};
-use crate::arms::builtin::{BuiltinArm, Tuning};
-use crate::arms::spec::Spec;
-use crate::checkpoint::Checkpoint;
-use crate::checkpoint::source::{self, DEMO, Need};
-use crate::console::note;
+use crate::engines::builtin::{BuiltinArm, Tuning};
+use crate::engines::spec::Spec;
+use crate::model::Checkpoint;
+use crate::model::prompt;
+use crate::model::source::{self, DEMO, Need};
 use crate::report::document::{Table, or_absent};
 use crate::report::terminal;
-use crate::worker::{self, Job, NonFiniteLogits};
-use crate::{files, limits, prompt, units};
+use crate::runtime::worker::{self, Job, NonFiniteLogits};
+use crate::util::console::note;
+use crate::util::{files, limits, units};
 
 /// Run one sample of a built-in arm in this process
 #[derive(clap::Args)]

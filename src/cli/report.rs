@@ -7,9 +7,9 @@ use crate::analysis::{Summary, Verdict};
 use crate::archive::writer::Lock;
 use crate::archive::{Archive, VERSION};
 use crate::audit;
-use crate::console::note;
 use crate::report::document::one_line;
 use crate::report::{self, export};
+use crate::util::console::note;
 
 /// Rebuild an archive's summaries, reports, plots and checksums from its samples
 #[derive(clap::Args)]

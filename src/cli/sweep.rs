@@ -6,10 +6,11 @@ use anyhow::{Context, Result, ensure};
 use super::{command_to_repeat, print_summary};
 use crate::analysis::{Summary, Verdict, warnings};
 use crate::archive::writer;
-use crate::console::note;
+use crate::report;
 use crate::sweep::flags::Flags;
 use crate::sweep::{self, Progress, Sweep};
-use crate::{interrupt, report};
+use crate::util::console::note;
+use crate::util::interrupt;
 
 /// Measure each arm at each prompt length in fresh processes, and write an archive
 #[derive(clap::Args)]

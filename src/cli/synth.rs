@@ -5,8 +5,8 @@ use anyhow::{Result, ensure};
 use super::{parse_bits, parse_group_size, print};
 use crate::analysis::Verdict;
 use crate::archive::writer;
-use crate::checkpoint::{presets, source, synth};
-use crate::{interrupt, units};
+use crate::model::{presets, source, synth};
+use crate::util::{interrupt, units};
 
 /// Write a checkpoint of synthetic weights in a real model's shape and format
 #[derive(clap::Args)]

@@ -6,7 +6,7 @@ use super::document::{ABSENT, Block, Document, Table, or_absent, size_unless_zer
 use super::plots::TOKENS;
 use crate::analysis::buffers::{Difference, ExplainedCell, Explanation, HeldBuffer, Takeover};
 use crate::archive::trace::{Source, Trace};
-use crate::units::{self, count, counted, listed, percent, signed_size, size};
+use crate::util::units::{self, count, counted, listed, percent, signed_size, size};
 
 const MOST_ROWS: usize = 8;
 /// The peak is one moment. In a stacked plot it also takes this many points on either side.

@@ -7,7 +7,7 @@ use crate::analysis::cells::{Basis, Cell};
 use crate::analysis::compare::{Comparison, Pair, Side};
 use crate::analysis::figures::{DEVICE_PEAK, LOADED, PROCESS_PEAK};
 use crate::analysis::outputs::Likeness;
-use crate::units::{self, count, signed_size};
+use crate::util::units::{self, count, signed_size};
 
 /// `fail_above` is a share: 0.05 for 5%.
 pub fn document(

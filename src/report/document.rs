@@ -1,7 +1,7 @@
 //! A report before it has a format. All strings in it are plain text.
 
 use super::chart::Chart;
-use crate::units::size;
+use crate::util::units::size;
 
 pub enum Block {
     Heading(String),

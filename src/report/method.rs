@@ -7,7 +7,7 @@ use crate::archive::manifest::{ArmFacts, Manifest, ModelFacts, PromptSource, she
 use crate::archive::plan::{ArmPlan, Runner, Server};
 use crate::archive::protocol::EngineFacts;
 use crate::archive::stored_name;
-use crate::units::{self, count, counted, listed, size};
+use crate::util::units::{self, count, counted, listed, size};
 
 pub fn setup(manifest: &Manifest, summary: &Summary) -> Vec<String> {
     let plan = &manifest.plan;

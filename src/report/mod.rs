@@ -20,7 +20,7 @@ use crate::analysis::{Summary, Verdict};
 use crate::archive::manifest::Manifest;
 use crate::archive::writer::Lock;
 use crate::archive::{SUMMARY, checksums};
-use crate::files;
+use crate::util::files;
 use document::{Block, Document};
 
 /// File names and their contents.

@@ -7,7 +7,7 @@ use crate::analysis::figures::{ABOVE, DEVICE_PEAK, Figure, PROCESS_PEAK, WORK_PE
 use crate::archive::manifest::Manifest;
 use crate::archive::plan::Class;
 use crate::archive::sample::Status;
-use crate::units::{count, listed};
+use crate::util::units::{count, listed};
 
 const MOST_COLUMNS: usize = 5;
 const MOST_GAPS: usize = 4;

@@ -11,8 +11,8 @@ use crate::archive::key;
 use crate::archive::plan::Class;
 use crate::archive::sample::Status;
 use crate::archive::stored_name;
-use crate::law::Law;
-use crate::units::{self, count, listed, percent, signed_size, size, size_like};
+use crate::util::law::Law;
+use crate::util::units::{self, count, listed, percent, signed_size, size, size_like};
 
 fn placed(placement: Placement) -> impl Iterator<Item = &'static Figure> {
     figures::ALL

@@ -10,10 +10,10 @@ use super::settings::Settings;
 use crate::archive::manifest::ArmFacts;
 use crate::archive::plan::{ArmPlan, Runner};
 use crate::archive::trace::Trace;
-use crate::arms::own::Own;
-use crate::arms::python::harness;
-use crate::arms::spec::Spec;
-use crate::arms::{self, Arm, Place, Shared, Variables};
+use crate::engines::own::Own;
+use crate::engines::python::harness;
+use crate::engines::spec::Spec;
+use crate::engines::{self, Arm, Place, Shared, Variables};
 
 /// An arm as it was written, before its parameters and defaults are filled in.
 #[derive(Clone)]
@@ -57,7 +57,7 @@ impl ArmSettings {
     /// The arms that `names` lists, or the default ones for the `model`.
     pub fn parse_all(names: &[String], model: Option<&str>) -> Result<Vec<Self>> {
         match names {
-            [] => arms::by_default(model).iter().map(|name| Self::parse(name)).collect(),
+            [] => engines::by_default(model).iter().map(|name| Self::parse(name)).collect(),
             _ => names.iter().map(|name| Self::parse(name)).collect(),
         }
     }
@@ -66,7 +66,7 @@ impl ArmSettings {
     pub fn check_spec(&self) -> Result<()> {
         let Some(mut spec) = self.spec.clone() else { return Ok(()) };
         spec.options.retain(|(_, value)| placeholders::names_in(value).next().is_none());
-        arms::read(&spec, &Shared::default()).map(drop)
+        engines::read(&spec, &Shared::default()).map(drop)
     }
 
     pub fn placeholders(&self) -> BTreeSet<String> {
@@ -99,7 +99,7 @@ impl ArmSettings {
         }
         let mut arm = spec
             .as_ref()
-            .map_or(Ok(Box::new(Own) as _), |spec| arms::read(spec, &settings.shared))?;
+            .map_or(Ok(Box::new(Own) as _), |spec| engines::read(spec, &settings.shared))?;
         if spec.is_none() {
             settings.shared.load.refuse()?;
         }

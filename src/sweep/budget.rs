@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 
-use crate::units::{self, MIB};
+use crate::util::units::{self, MIB};
 
 const SAFE_SHARE: f64 = 0.85;
 /// The demo's shortest cell needs about this much.

@@ -7,8 +7,8 @@ use anyhow::Result;
 
 use super::settings::Settings;
 use super::{parameters, plan_file, shards};
-use crate::arms::Shared;
-use crate::units::{self, Lengths};
+use crate::engines::Shared;
+use crate::util::units::{self, Lengths};
 
 #[derive(clap::Args)]
 pub struct Flags {

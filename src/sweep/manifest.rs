@@ -16,14 +16,15 @@ use crate::archive::manifest::{LedgerPeak, Manifest, ModelFacts, ModelShape};
 use crate::archive::plan::{Case, Plan};
 use crate::archive::trace::Purpose;
 use crate::archive::{FORMAT, VERSION};
-use crate::arms::Load;
-use crate::arms::subject::Subject;
-use crate::checkpoint::{self, Checkpoint, gguf};
-use crate::predict::limits::{Limits, footprint_bytes};
-use crate::predict::machine::Machine;
-use crate::predict::{Workload, search};
-use crate::probe::host;
-use crate::{files, prompt, units};
+use crate::engines::Load;
+use crate::engines::subject::Subject;
+use crate::model::prompt;
+use crate::model::{self, Checkpoint, gguf};
+use crate::process::probe::host;
+use crate::trace::limits::{Limits, footprint_bytes};
+use crate::trace::machine::Machine;
+use crate::trace::{Workload, search};
+use crate::util::{files, units};
 
 /// `command` is the command line that repeats the sweep.
 pub fn gather(
@@ -149,7 +150,7 @@ fn shape(checkpoint: &Checkpoint) -> ModelShape {
 
 fn hash_model(folder: &Path) -> Result<BTreeMap<String, String>> {
     let mut paths =
-        if folder.is_file() { gguf::part_paths(folder) } else { checkpoint::weight_files(folder) };
+        if folder.is_file() { gguf::part_paths(folder) } else { model::weight_files(folder) };
     paths.extend(["config.json", prompt::TOKENIZER].map(|name| folder.join(name)));
     let hashes = paths.par_iter().filter(|path| path.is_file()).map(|path| {
         let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();

@@ -1,8 +1,11 @@
 //! The driver: from settings to an archive of samples. It never loads weights.
 
 pub mod arm;
+pub mod bisect;
 mod budget;
+pub mod doctor;
 pub mod flags;
+pub mod judge;
 mod manifest;
 pub mod parameters;
 pub mod placeholders;
@@ -32,9 +35,9 @@ use crate::archive::sample::{Probe, Sample, Status};
 use crate::archive::trace::TracedCell;
 use crate::archive::writer::{Lock, Writer};
 use crate::archive::{Archive, MANIFEST, log_name};
-use crate::judge::admission::{Decision, History};
-use crate::judge::assess::Assessor;
-use crate::{files, interrupt};
+use crate::sweep::judge::admission::{Decision, History};
+use crate::sweep::judge::assess::Assessor;
+use crate::util::{files, interrupt};
 pub use progress::Progress;
 use prompts::Prompts;
 use runner::{Finished, Task};

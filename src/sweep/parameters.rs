@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::arm::ArmSettings;
 use super::placeholders;
 use crate::archive::key::{self, CONCURRENCY, GENERATE, Parameters};
-use crate::{limits, units};
+use crate::util::{limits, units};
 
 /// The values of each parameter.
 pub type Axes = BTreeMap<String, Vec<Value>>;

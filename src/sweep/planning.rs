@@ -6,8 +6,8 @@ use super::prompts::Prompts;
 use super::settings::Settings;
 use super::setup::{Setup, check_names};
 use crate::archive::plan::{DEFAULT_GENERATE, DEFAULT_REPS, DEFAULT_TOKENS, NamedPrompt, Plan};
-use crate::checkpoint::architecture::check_length;
-use crate::limits;
+use crate::model::architecture::check_length;
+use crate::util::limits;
 
 /// What can be refused before a model is fetched or a revision built.
 pub fn check(settings: &Settings) -> Result<()> {

@@ -7,8 +7,8 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::archive::Archive;
 use crate::archive::sample::{Sample, Status};
-use crate::console::note;
-use crate::units;
+use crate::util::console::note;
+use crate::util::units;
 
 /// By default it shows nothing, for a sweep that is a step of something else.
 #[derive(Default)]

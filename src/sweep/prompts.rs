@@ -6,8 +6,8 @@ use super::settings::Settings;
 use super::setup::Setup;
 use crate::archive::manifest::{PromptFacts, PromptSource};
 use crate::archive::protocol::ids_sha256;
-use crate::files;
-use crate::prompt::{Prompt, PromptMaker};
+use crate::model::prompt::{Prompt, PromptMaker};
+use crate::util::files;
 
 /// Prompts up to this long are made at the start, in about a second, so that a text that is too
 /// short for them is refused before any sample runs.

@@ -10,8 +10,8 @@ use anyhow::Result;
 use super::arm::ReadyArm;
 use super::runner::SampleRunner;
 use crate::archive::manifest::{ArmFacts, Checkout, LibraryCopy, Program};
-use crate::files;
-use crate::git::Repository;
+use crate::util::files;
+use crate::util::git::Repository;
 
 const SCRIPT_EXTENSIONS: [&str; 11] =
     ["py", "sh", "bash", "zsh", "js", "mjs", "ts", "rb", "pl", "lua", "jl"];

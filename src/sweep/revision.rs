@@ -11,10 +11,10 @@ use super::placeholders;
 use super::working_tree::Changes;
 use crate::archive::manifest::{Revision, shell_line};
 use crate::archive::plan::ArmPlan;
-use crate::arms::{Place, Variables, python};
-use crate::git::Repository;
-use crate::launch::{keeper, logged};
-use crate::{console, embedded, files};
+use crate::engines::{Place, Variables, python};
+use crate::process::launch::{keeper, logged};
+use crate::util::git::Repository;
+use crate::util::{console, embedded, files};
 
 /// The revision that stands for the working tree as it is.
 const WORKING_TREE: &str = ".";
@@ -156,7 +156,7 @@ fn build(revision: &Revision, checkout: &Path, env: &Variables, log_path: &Path)
         .collect();
     let spec = keeper::Spec { program, args: arguments.into(), env, folder: checkout.into() };
     // One target folder for all revisions would put each one's binary over the last.
-    let unset = [&crate::git::CALLERS_REPOSITORY[..], &["CARGO_TARGET_DIR"]].concat();
+    let unset = [&crate::util::git::CALLERS_REPOSITORY[..], &["CARGO_TARGET_DIR"]].concat();
     let status = match logged::run(&spec, &unset, File::create(log_path)?.into())? {
         Ok(status) => status,
         Err(error) => bail!(failed(format!("could not start: {error}"))),

@@ -15,16 +15,16 @@ use crate::archive::key::Slot;
 use crate::archive::log::{Ending, Log, Run, Stream};
 use crate::archive::plan::{Api, ArmPlan, Server};
 use crate::archive::protocol::ids_sha256;
-use crate::arms::{Place, Variables, builtin};
-use crate::launch::Launch;
-use crate::launch::capture::Capture;
-use crate::launch::keeper::Spec;
-use crate::launch::server::Session;
-use crate::launch::server::client::{self, Client, LogProbabilities};
-use crate::launch::server::requests::Prompts;
-use crate::predict::Workload;
-use crate::probe::os;
-use crate::prompt::Prompt;
+use crate::engines::{Place, Variables, builtin};
+use crate::model::prompt::Prompt;
+use crate::process::launch::Launch;
+use crate::process::launch::capture::Capture;
+use crate::process::launch::keeper::Spec;
+use crate::process::launch::server::Session;
+use crate::process::launch::server::client::{self, Client, LogProbabilities};
+use crate::process::launch::server::requests::Prompts;
+use crate::process::probe::os;
+use crate::trace::Workload;
 
 pub struct SampleRunner {
     pub executable: PathBuf,

@@ -8,8 +8,8 @@ use anyhow::{Context, Result, ensure};
 
 use super::arm::ArmSettings;
 use super::parameters::Axes;
-use crate::arms::Shared;
-use crate::spelling::suggestion;
+use crate::engines::Shared;
+use crate::util::spelling::suggestion;
 
 #[derive(Clone)]
 pub struct PromptSettings {

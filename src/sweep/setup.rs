@@ -10,11 +10,11 @@ use super::scrub::Scrubber;
 use super::settings::Settings;
 use super::{budget, parameters};
 use crate::archive::plan::ArmPlan;
-use crate::arms::subject::Subject;
-use crate::checkpoint::source::{self, DEMO, Located, Need};
-use crate::limits;
-use crate::probe::host;
-use crate::prompt::{PromptMaker, TOKENIZER};
+use crate::engines::subject::Subject;
+use crate::model::prompt::{PromptMaker, TOKENIZER};
+use crate::model::source::{self, DEMO, Located, Need};
+use crate::process::probe::host;
+use crate::util::limits;
 
 pub struct Setup {
     pub arms: Vec<ReadyArm>,

@@ -5,7 +5,7 @@ use anyhow::{Context, Result};
 use crate::archive::builtin::{ArmKind, Scores};
 use crate::archive::manifest::Shard;
 use crate::archive::plan::{ArmPlan, Case, Plan};
-use crate::limits;
+use crate::util::limits;
 
 /// Costs are in tokens of prefill. These are what starting a process and decoding a token cost.
 const START: f64 = 256.0;

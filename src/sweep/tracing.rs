@@ -7,9 +7,9 @@ use anyhow::{Context, Result, bail};
 use super::arm::ReadyArm;
 use super::runner::{SampleRunner, Task};
 use crate::archive::trace::Trace;
-use crate::arms::python::Traced;
-use crate::judge::assess;
-use crate::judge::printed::Printed;
+use crate::engines::python::Traced;
+use crate::sweep::judge::assess;
+use crate::sweep::judge::printed::Printed;
 
 /// Names the folder into which each traced process writes its ledger.
 const FOLDER_VARIABLE: &str = "SSD_BENCH_TRACES";
@@ -37,7 +37,7 @@ pub fn trace(
 fn run_traced(runner: &SampleRunner, arm: &ReadyArm, mut task: Task) -> Result<Trace> {
     let folder = tempfile::tempdir_in(&runner.scratch)?;
     task.variables.insert(FOLDER_VARIABLE.into(), folder.path().display().to_string());
-    let finished = runner.run(arm, task)?.context(crate::interrupt::Interrupted)?;
+    let finished = runner.run(arm, task)?.context(crate::util::interrupt::Interrupted)?;
     let printed = Printed::read(&arm.plan, &finished.log);
     if let Some((_, reason)) = assess::failure(&arm.plan, &finished.log, &printed) {
         bail!("its traced run did not finish: {reason}");

@@ -8,9 +8,9 @@ use anyhow::{Context, Result, ensure};
 
 use super::provenance::is_script;
 use crate::archive::writer::is_archive;
-use crate::files;
-use crate::git::Repository;
-use crate::units::{counted, listed};
+use crate::util::files;
+use crate::util::git::Repository;
+use crate::util::units::{counted, listed};
 
 const MOST_NAMED: usize = 3;
 /// Where sweeps and comparisons go by default.

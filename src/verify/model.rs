@@ -9,17 +9,17 @@ use super::{Check, CoreCase, Mark, Section, core_cases, delta, ssd};
 use crate::analysis::outputs::{largest_difference, logit_tolerance};
 use crate::archive::key::{CellKey, Slot};
 use crate::archive::protocol::logits_from_bytes;
-use crate::checkpoint::Checkpoint;
-use crate::checkpoint::encoding::Dtype;
-use crate::engine::cpu::Cpu;
-use crate::engine::{Engine, ScanInput, ScanRule};
-use crate::judge::assess;
-use crate::judge::printed::Printed;
-use crate::model::Model;
-use crate::model::arm::{ArmKind, Strategy};
-use crate::model::scanner::Scanner;
-use crate::prompt::{Prompt, PromptMaker};
+use crate::model::Checkpoint;
+use crate::model::encoding::Dtype;
+use crate::model::prompt::{Prompt, PromptMaker};
+use crate::runtime::Model;
+use crate::runtime::arm::{ArmKind, Strategy};
+use crate::runtime::backend::cpu::Cpu;
+use crate::runtime::backend::{Engine, ScanInput, ScanRule};
+use crate::runtime::scanner::Scanner;
 use crate::sweep::arm::ReadyArm;
+use crate::sweep::judge::assess;
+use crate::sweep::judge::printed::Printed;
 use crate::sweep::runner::{SampleRunner, Task};
 
 /// Stands for the chunk size in a model that has none. The long cases then span several tiles of

@@ -7,9 +7,9 @@ use anyhow::Result;
 use fastrand::Rng;
 
 use super::{Check, Mark, Section};
-use crate::checkpoint::encoding::Dtype;
-use crate::engine::{Engine, EngineKind, with_engine};
-use crate::model::arm::{ArmKind, Strategy};
+use crate::model::encoding::Dtype;
+use crate::runtime::arm::{ArmKind, Strategy};
+use crate::runtime::backend::{Engine, EngineKind, with_engine};
 
 /// Of the largest true value.
 pub const TOLERANCE: f64 = 1e-4;

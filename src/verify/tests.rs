@@ -10,16 +10,16 @@ use crate::analysis::outputs::{Likeness, compare};
 use crate::archive::plan::{DEFAULT_GENERATE, DEFAULT_TOKENS};
 use crate::archive::protocol;
 use crate::archive::sample::Measured;
-use crate::checkpoint::Checkpoint;
-use crate::checkpoint::encoding::Dtype;
-use crate::checkpoint::network::{DeltaShape, SsdShape};
-use crate::engine::cpu::Cpu;
-use crate::engine::{Engine, EngineKind, ScanInput, with_engine};
-use crate::model::Model;
-use crate::model::arm::{self, ArmKind};
-use crate::model::scanner::{BlockScanner, Scanner};
-use crate::prompt::tokenizer::{Request, tokenize};
-use crate::worker::decode;
+use crate::model::Checkpoint;
+use crate::model::encoding::Dtype;
+use crate::model::network::{DeltaShape, SsdShape};
+use crate::model::prompt::tokenizer::{Request, tokenize};
+use crate::runtime::Model;
+use crate::runtime::arm::{self, ArmKind};
+use crate::runtime::backend::cpu::Cpu;
+use crate::runtime::backend::{Engine, EngineKind, ScanInput, with_engine};
+use crate::runtime::scanner::{BlockScanner, Scanner};
+use crate::runtime::worker::decode;
 
 #[test]
 fn the_controls_are_right_but_for_their_mistakes() {

@@ -15,7 +15,7 @@ TRACED_TOKENS = 20
 
 
 class Attention(NamedTuple):
-    """As in `src/predict/mlx/attention.rs`, which has the table of fused kernels."""
+    """As in `src/trace/mlx/attention.rs`, which has the table of fused kernels."""
 
     head_sizes: tuple[int, int]
     batch: int

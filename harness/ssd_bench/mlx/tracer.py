@@ -42,7 +42,7 @@ class Maker(NamedTuple):
 
 
 class Graph(NamedTuple):
-    """As `src/predict/mlx/exported.rs` reads it. Arrays and makers are known by their indices."""
+    """As `src/trace/mlx/exported.rs` reads it. Arrays and makers are known by their indices."""
 
     arrays: list[tuple[tuple[int, ...], str, int]]
     makers: list[dict[str, object]]

@@ -9,7 +9,7 @@ use super::figures::{ABOVE, ALLOCATOR_PEAK, DEVICE_PEAK, WORK_PEAK};
 use crate::archive::key::CellKey;
 use crate::archive::plan::Class;
 use crate::archive::trace::{Purpose, Source, Trace, TracedCell};
-use crate::arms::{
+use crate::engines::{
     self,
     remedy::{Remedy, Symptom},
 };
@@ -124,7 +124,7 @@ impl<'a> Explanation<'a> {
             untraced: Vec::new(),
             takeovers: Vec::new(),
             differences: Vec::new(),
-            methods: arms::methods(traced),
+            methods: engines::methods(traced),
         };
         for own in traced {
             let same_arm = traced.iter().filter(|it| it.cell.arm_label() == own.cell.arm_label());
@@ -191,7 +191,7 @@ impl<'a> ExplainedCell<'a> {
         }
         let measured_bytes = cell.and_then(|cell| measured_above_the_weights(cell, trace));
         let touched_bytes = trace.peak_bytes.saturating_sub(trace.untouched_bytes);
-        let arm = arms::recorded(own.spec.as_deref());
+        let arm = engines::recorded(own.spec.as_deref());
         let is_mostly_cache = 3 * trace.bytes_for(Purpose::KvCache) > 2 * trace.peak_bytes;
         let of_the_cache = arm.smaller_cache().filter(|_| is_mostly_cache);
         Self {

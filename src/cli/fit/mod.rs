@@ -8,18 +8,19 @@ use serde::Serialize;
 use super::dry::{Circumstances, charts};
 use super::{parse_bits, print, print_json, write_page};
 use crate::analysis::{Verdict, warnings};
-use crate::answer::Question;
-use crate::answer::fit::{Choice, Search, smallest_machine};
 use crate::archive::writer;
-use crate::arms::builtin::Tuning;
-use crate::arms::spec::Spec;
-use crate::arms::subject::Supposing;
-use crate::checkpoint::{gguf, presets};
-use crate::predict::machine::Machine;
+use crate::engines;
+use crate::engines::builtin::Tuning;
+use crate::engines::spec::Spec;
+use crate::engines::subject::Supposing;
+use crate::estimate::Question;
+use crate::estimate::fit::{Choice, Search, smallest_machine};
+use crate::model::{gguf, presets};
 use crate::report::document::Block;
 use crate::report::terminal;
 use crate::sweep::arm::ArmSettings;
-use crate::{arms, units};
+use crate::trace::machine::Machine;
+use crate::util::units;
 
 /// Tried in turn, after the weights as they are stored, where those are not quantized.
 const FEWER_BITS: [usize; 2] = [8, 4];
@@ -121,7 +122,7 @@ pub fn run(args: Args) -> Result<Verdict> {
     let facts: Vec<_> = predictions().map(|it| (it.arm().into(), it.facts.clone())).collect();
     answer.warnings.extend(warnings::of_facts(&facts));
     answer.methods =
-        arms::methods(&predictions().flat_map(|it| it.cells.clone()).collect::<Vec<_>>());
+        engines::methods(&predictions().flat_map(|it| it.cells.clone()).collect::<Vec<_>>());
     answer.machine = predictions().find_map(|it| it.machine.clone());
 
     let mut document = page::describe(&answer, &args);
@@ -139,10 +140,10 @@ pub fn run(args: Args) -> Result<Verdict> {
 
 impl Args {
     fn question(&self, model: &str, bits: Option<usize>) -> Result<Question> {
-        let suited = arms::advised_for(model);
+        let suited = engines::advised_for(model);
         let mut engine = self.engines.is_empty().then(|| suited.to_owned());
         for text in &self.engines {
-            let name = arms::advised(&Spec::parse(text)?)?;
+            let name = engines::advised(&Spec::parse(text)?)?;
             engine = engine.or((name == suited).then(|| text.clone()));
         }
         let engine =

@@ -1,11 +1,11 @@
 //! What `fit` says, on a terminal or a page.
 
 use super::{Answer, Args, Row, is_only_a_shape, name_in_a_command};
-use crate::answer::Question;
-use crate::answer::fit::Choice;
 use crate::archive::manifest::shell_line;
+use crate::estimate::Question;
+use crate::estimate::fit::Choice;
 use crate::report::document::{Block, Document, Table};
-use crate::units::{self, count, counted, listed, size};
+use crate::util::units::{self, count, counted, listed, size};
 
 pub fn notes(
     question: &Question,

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use plotters::coord::ranged1d::{DefaultFormatting, KeyPointHint, Ranged};
 
-use crate::units;
+use crate::util::units;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Scale {

@@ -6,7 +6,7 @@ use crate::analysis::figures::{ABOVE, Figure, PROCESS_PEAK, Unit};
 use crate::archive::sample::Status;
 use crate::report::chart::axis::Scale;
 use crate::report::chart::{Chart, Point, Series, Style};
-use crate::units::size;
+use crate::util::units::size;
 
 /// The second is for a sweep that has arms of both bases, since they are not alike.
 pub const ABOVE_FILES: [&str; 2] = ["above-weights.svg", "above-load.svg"];

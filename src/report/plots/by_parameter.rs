@@ -7,7 +7,7 @@ use crate::analysis::cells::Cell;
 use crate::analysis::figures::{DEVICE_PEAK, Figure, PREFILL_SPEED, PROCESS_PEAK};
 use crate::archive::key;
 use crate::report::chart::{Chart, Series, Style};
-use crate::units;
+use crate::util::units;
 
 impl Plots<'_> {
     pub(super) fn parameters(&self) -> Vec<Chart> {

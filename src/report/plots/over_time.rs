@@ -3,7 +3,7 @@
 use super::{Plots, chart_of};
 use crate::analysis::figures::PROCESS_PEAK;
 use crate::report::chart::{Chart, Point, Series, Style};
-use crate::units;
+use crate::util::units;
 
 pub const REQUESTS_FILE: &str = "requests.svg";
 const PHASES: [&str; 2] = ["load", "prefill"];

@@ -1,11 +1,11 @@
 //! Predicted peaks against the prompt's length, beside a machine's limits.
 
 use super::TOKENS;
-use crate::answer::Prediction;
 use crate::archive::trace::{Purpose, Trace};
+use crate::estimate::Prediction;
 use crate::report::chart::axis::{Scale, Unit};
 use crate::report::chart::{Chart, GREY, Point, Series, Style};
-use crate::units::size;
+use crate::util::units::size;
 
 type Part = (&'static str, usize, fn(&Trace) -> u64);
 /// From the bottom up, each with its colour. They add up to what is held against the limit.

@@ -10,11 +10,11 @@ use toml::{Spanned, Value};
 use super::source::{self, Field, Source};
 use crate::archive::key::CONCURRENCY;
 use crate::archive::plan::{Api, ArmPlan, Assertions, Class, Runner, Server};
-use crate::spelling::{position, suggestion};
 use crate::sweep::arm::ArmSettings;
 use crate::sweep::parameters;
 use crate::sweep::revision::RevisionSettings;
-use crate::{limits, units};
+use crate::util::spelling::{position, suggestion};
+use crate::util::{limits, units};
 
 const READY_TIMEOUT_SECONDS: f64 = 600.0;
 

@@ -12,10 +12,10 @@ use toml::{Spanned, Value};
 
 use super::parameters::{self, Axes};
 use super::settings::{PromptSettings, Settings};
-use crate::arms::Shared;
-use crate::arms::builtin::Tuning;
-use crate::spelling::{choice, suggestion};
-use crate::{files, units};
+use crate::engines::Shared;
+use crate::engines::builtin::Tuning;
+use crate::util::spelling::{choice, suggestion};
+use crate::util::{files, units};
 use arm::{ArmFile, Keys};
 use source::{Field, Source};
 

@@ -6,8 +6,8 @@ use std::path::Path;
 use anyhow::{Context, Result, bail};
 use toml::{Spanned, Value};
 
-use crate::spelling::suggestion;
 use crate::sweep::placeholders;
+use crate::util::spelling::suggestion;
 
 /// A value that may be written as a number or a string, as flags are.
 pub type Field = Option<Spanned<Value>>;

@@ -2,7 +2,7 @@
 
 use super::oracle::{Token, gated_norm};
 use super::problem::Problem;
-use crate::checkpoint::network::DeltaShape;
+use crate::model::network::DeltaShape;
 use crate::verify::scan::Solution;
 
 #[derive(Clone, Copy, Debug, PartialEq)]

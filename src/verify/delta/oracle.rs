@@ -2,7 +2,7 @@
 //! engines, and has no chunks to get wrong.
 
 use super::problem::{Inputs, Problem};
-use crate::checkpoint::network::DeltaShape;
+use crate::model::network::DeltaShape;
 use crate::verify::scan::{NORM_EPS, Solution};
 
 /// What one value head takes from one token.

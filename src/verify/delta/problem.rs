@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 
-use crate::checkpoint::network::DeltaShape;
+use crate::model::network::DeltaShape;
 use crate::verify::scan::Feeding;
 
 /// Arrays of tokens are [batch, tokens, width].

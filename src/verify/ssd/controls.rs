@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::oracle::gated_norm;
 use super::problem::Problem;
-use crate::checkpoint::network::SsdShape;
+use crate::model::network::SsdShape;
 use crate::verify::scan::Solution;
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -10,12 +10,12 @@ use anyhow::Result;
 
 use super::scan::{self, CHUNK, Feeding, LONG, NORM_EPS, PLAIN, ScanProblem, Solution, TOLERANCE};
 use super::{Mark, Section};
-use crate::checkpoint::encoding::Dtype;
-use crate::checkpoint::network::SsdShape;
-use crate::checkpoint::stored::Floats;
-use crate::engine::{Engine, EngineKind, Gate, ScanInput, ScanRule};
-use crate::model::arm::Strategy;
-use crate::model::scanner::{BlockScanner, Scanner};
+use crate::model::encoding::Dtype;
+use crate::model::network::SsdShape;
+use crate::model::stored::Floats;
+use crate::runtime::arm::Strategy;
+use crate::runtime::backend::{Engine, EngineKind, Gate, ScanInput, ScanRule};
+use crate::runtime::scanner::{BlockScanner, Scanner};
 use controls::Mistake;
 use problem::Problem;
 

@@ -2,7 +2,7 @@
 //! engines, and has no chunks to get wrong.
 
 use super::problem::{Inputs, Problem};
-use crate::checkpoint::network::SsdShape;
+use crate::model::network::SsdShape;
 use crate::verify::scan::{NORM_EPS, Solution};
 
 /// S = exp(dt·A)·S + dt·x·Bᵀ and y = S·C + D·x. Returns y, and leaves the last S in `state`.

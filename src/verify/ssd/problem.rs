@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 
-use crate::checkpoint::network::SsdShape;
+use crate::model::network::SsdShape;
 use crate::verify::scan::Feeding;
 
 /// Arrays of tokens are [batch, tokens, width].

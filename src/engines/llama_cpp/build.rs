@@ -1,0 +1,140 @@
+//! The user's own build of llama.cpp: its programs, its version and its device.
+
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use regex::Regex;
+
+use crate::archive::protocol::EngineFacts;
+use crate::engines::{NoEngine, Place};
+use crate::trace::Device;
+use crate::util::units::MIB;
+
+pub const SERVER: &str = "llama-server";
+const INSTALL: &str = match cfg!(target_os = "macos") {
+    true => "brew install llama.cpp",
+    false => "micromamba install -c conda-forge llama.cpp",
+};
+
+#[derive(Clone)]
+pub struct Build {
+    place: Place,
+    /// The folder of its programs, unless they are on the PATH.
+    bin: Option<String>,
+    pub version: String,
+    pub device: Device,
+    /// The names of its back ends' devices, like `BLAS` or `Vulkan0`.
+    pub devices: Vec<String>,
+    /// Metal's working set, as the build lists it.
+    working_set_bytes: Option<u64>,
+    /// The server's.
+    help: String,
+}
+
+impl Build {
+    pub fn find(bin: Option<&str>, place: &Place) -> Result<Self> {
+        let mut build = Self {
+            place: place.clone(),
+            bin: bin.map(Into::into),
+            version: String::new(),
+            device: Device::Cpu,
+            devices: Vec::new(),
+            working_set_bytes: None,
+            help: String::new(),
+        };
+        let said = build.ask("--version")?;
+        let version = said.lines().find_map(|line| line.strip_prefix("version: "));
+        build.version = version.with_context(|| unreadable("it gave no version", &said))?.into();
+        build.help = build.ask("--help")?;
+        let listing = build.ask("--list-devices")?;
+        let lines = listing.lines().skip_while(|line| !line.starts_with("Available devices"));
+        let names = lines.filter_map(|line| Some(line.strip_prefix("  ")?.split_once(':')?.0));
+        build.devices = names.map(Into::into).collect();
+        if build.has(&["MTL", "Metal"]) {
+            build.device = Device::Metal;
+            let total = Regex::new(r"(?m)^  (?:MTL|Metal).*\((\d+) MiB")?.captures(&listing);
+            build.working_set_bytes =
+                total.and_then(|it| it[1].parse::<u64>().ok()?.checked_mul(MIB));
+        } else if build.has(&["CUDA"]) {
+            build.device = Device::Cuda;
+        }
+        Ok(build)
+    }
+
+    fn has(&self, back_ends: &[&str]) -> bool {
+        self.devices.iter().any(|name| back_ends.iter().any(|it| name.starts_with(it)))
+    }
+
+    pub fn has_blas(&self) -> bool {
+        self.has(&["BLAS"])
+    }
+
+    /// The first of its devices that is a GPU, of whatever kind.
+    pub fn gpu(&self) -> Option<&String> {
+        self.devices.iter().find(|name| *name != "BLAS")
+    }
+
+    pub fn facts(&self, device: Device) -> EngineFacts {
+        EngineFacts {
+            name: "llama.cpp".into(),
+            version: self.version.clone(),
+            device: device.name().into(),
+            working_set_bytes: self.working_set_bytes.filter(|_| device == Device::Metal),
+            ..EngineFacts::default()
+        }
+    }
+
+    /// The flags with which the server reads the weights, and does not map them.
+    pub fn flags_to_read_weights(&self) -> &'static str {
+        if self.help.contains("--load-mode") { "--load-mode none" } else { "--no-mmap" }
+    }
+
+    /// One of its programs, as a user would type it.
+    pub fn word(&self, program: &str) -> String {
+        self.bin
+            .as_ref()
+            .map_or(program.into(), |bin| format!("{}/{program}", bin.trim_end_matches('/')))
+    }
+
+    pub fn path(&self, program: &str) -> Result<PathBuf> {
+        let word = self.word(program);
+        self.place.find(&word).with_context(|| {
+            NoEngine(format!(
+                "there is no program `{word}`, which a GGUF needs: install llama.cpp with `{INSTALL}`, or name the folder of a whole build with llama.cpp:bin=DIR"
+            ))
+        })
+    }
+
+    pub fn command(&self, program: &str) -> Result<Command> {
+        let mut command = Command::new(self.path(program)?);
+        command.current_dir(&self.place.folder).envs(&self.place.env).stdin(Stdio::null());
+        Ok(command)
+    }
+
+    fn ask(&self, flag: &str) -> Result<String> {
+        printed_by(self.command(SERVER)?.arg(flag))
+    }
+}
+
+/// Its stdout and then its stderr, if it succeeds.
+pub fn printed_by(command: &mut Command) -> Result<String> {
+    let program = command.get_program().display().to_string();
+    let output = command.output().with_context(|| format!("cannot run {program}"))?;
+    let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+    ensure!(output.status.success(), "{program} failed ({}): {}", output.status, complaint(&said));
+    Ok(said)
+}
+
+fn complaint(said: &str) -> &str {
+    let is_an_error =
+        |line: &&str| ["error", "GGML_ASSERT", "failed"].iter().any(|it| line.contains(it));
+    said.lines().find(is_an_error).or(said.trim().lines().last()).unwrap_or("it printed nothing")
+}
+
+pub fn unreadable(what: &str, said: &str) -> String {
+    format!(
+        "the output of this build of llama.cpp cannot be read, since {what} ({}): use build 9222 or a later one",
+        complaint(said)
+    )
+}

@@ -1,0 +1,208 @@
+//! The Python environments that this tool makes in the user's cache, one for each set of versions.
+
+use std::fs::{self, File, TryLockError};
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::Serialize;
+use walkdir::WalkDir;
+
+use crate::archive::manifest::shell_line;
+use crate::process::launch::{keeper, logged};
+use crate::util::console::note;
+use crate::util::units::{MIB, size};
+use crate::util::{embedded, interrupt};
+
+/// Written last, so that a folder without it is known to be the remains of an attempt.
+const COMPLETE: &str = ".complete";
+/// The versions of Python for which all the tested engines have wheels.
+const PYTHONS: &str = ">=3.11,<3.14";
+/// Succeeds in a Python outside that range, such as the 3.9 of macOS.
+const IS_UNSUITED: &str = "import sys; sys.exit((3, 11) <= sys.version_info < (3, 14))";
+/// What PyTorch's usual build for Linux takes, with the libraries of CUDA that it needs.
+const CUDA_BYTES: u64 = 5_500 * MIB;
+
+pub struct Recipe {
+    /// As pip takes them.
+    pub requirements: Vec<String>,
+    /// About how much it takes once installed, without CUDA.
+    pub bytes: u64,
+    pub cuda: Cuda,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Cuda {
+    NotOffered,
+    /// It comes with PyTorch, unless the build for CPUs is asked for.
+    Unwanted,
+    Wanted,
+}
+
+#[derive(Serialize)]
+pub struct Environment {
+    pub folder: PathBuf,
+    pub bytes: u64,
+    pub complete: bool,
+}
+
+fn root() -> Result<PathBuf> {
+    let cache = embedded::cache_folders().next().context("there is no cache folder")?;
+    Ok(cache.join("engines"))
+}
+
+pub fn all() -> Result<Vec<Environment>> {
+    let entries = WalkDir::new(root()?).min_depth(1).max_depth(1).sort_by_file_name();
+    let folders = entries.into_iter().flatten().filter(|entry| entry.file_type().is_dir());
+    let measure = |folder: PathBuf| {
+        let files = WalkDir::new(&folder).into_iter().flatten();
+        let bytes = files.filter_map(|file| Some(file.metadata().ok()?.len())).sum();
+        Environment { bytes, complete: folder.join(COMPLETE).exists(), folder }
+    };
+    Ok(folders.map(|entry| measure(entry.into_path())).collect())
+}
+
+impl Recipe {
+    /// The interpreter of its environment, which is made first if need be and it `may_install`.
+    pub fn interpreter(&self, may_install: bool) -> Result<PathBuf> {
+        let name = self.requirements.join("+").replace("==", "-").replace("[cpu]", "")
+            + if self.cuda == Cuda::Wanted { "+cuda" } else { "" };
+        let (folder, wanted) = (root()?.join(&name), shell_line(&self.requirements));
+        let python = folder.join("bin/python");
+        // The link to Python breaks when the system's own is upgraded.
+        let is_ready = || folder.join(COMPLETE).exists() && python.exists();
+        if is_ready() {
+            return Ok(python);
+        }
+        ensure!(
+            may_install,
+            "no Python here has {wanted}, and installing is forbidden: drop --no-install and \
+             SSD_BENCH_NO_INSTALL, or run `pip install {wanted}` and name that Python with --python"
+        );
+        let _lock = lock(&root()?.join(name + ".lock")).with_context(|| {
+            format!("cannot make {}: set XDG_CACHE_HOME to a writable folder", folder.display())
+        })?;
+        if !is_ready() {
+            let _ = fs::remove_dir_all(&folder);
+            let made = self.make(&folder).and_then(|()| Ok(fs::write(folder.join(COMPLETE), "")?));
+            made.inspect_err(|_| drop(fs::remove_dir_all(&folder)))?;
+        }
+        Ok(python)
+    }
+
+    fn make(&self, folder: &Path) -> Result<()> {
+        let (wanted, at) = (shell_line(&self.requirements), folder.display().to_string());
+        let announce = |with_cuda: bool| {
+            let bytes = self.bytes + if with_cuda { CUDA_BYTES } else { 0 };
+            let free = fs4::available_space(root()?)?;
+            ensure!(
+                free >= bytes,
+                "{wanted} needs about {}, and {at} has {} free: make room, or set XDG_CACHE_HOME to another disk",
+                size(bytes),
+                size(free)
+            );
+            note(&format!(
+                "Fetching {wanted}, once, into {at}. It takes about {} there.",
+                size(bytes)
+            ));
+            Ok(())
+        };
+        let failed = || {
+            format!(
+                "could not install {wanted}, for the reason above. If this machine is offline, connect \
+                 it once. Otherwise check the versions and the disk, or name a Python that has it with --python"
+            )
+        };
+        announce(self.cuda == Cuda::Wanted)?;
+        let (python, uv) = (folder.join("bin/python"), find_or_fetch_uv()?);
+        let created = match &uv {
+            Some(uv) => run(uv, &["venv", "--no-project", "--quiet", "--python", PYTHONS, &at])?,
+            None => run(&system_python()?, &["-m", "venv", &at])?,
+        };
+        ensure!(
+            created,
+            "could not make a Python environment, for the reason above: installing uv may mend that"
+        );
+        let requirements: Vec<_> = self.requirements.iter().map(String::as_str).collect();
+        let with_pip = |words: &[&str]| run(&python, &[&["-m", "pip", "install"], words].concat());
+        let with_uv = |uv: &Path, flags: &[&str]| {
+            run(uv, &[&["pip", "install", "--python", &at], flags, &requirements].concat())
+        };
+        if self.cuda == Cuda::Unwanted {
+            // Only uv knows where PyTorch keeps its build for CPUs.
+            let has_uv = uv.is_some() || with_pip(&["--quiet", "uv"])?;
+            let uv = uv.clone().unwrap_or(folder.join("bin/uv"));
+            if has_uv && with_uv(&uv, &["--torch-backend", "cpu"])? {
+                return Ok(());
+            }
+            note(
+                "PyTorch's build for CPUs cannot be had here, so its usual one is next, with CUDA's libraries.",
+            );
+            announce(true)?;
+        }
+        let installed = uv.map_or_else(|| with_pip(&requirements), |uv| with_uv(&uv, &[]))?;
+        installed.then_some(()).with_context(failed)
+    }
+}
+
+fn system_python() -> Result<PathBuf> {
+    which::which("python3")
+        .context("it needs uv or Python 3, and neither is on the PATH: install one")
+}
+
+/// `None` where there is no uv, and the system's Python is recent enough to do without it.
+fn find_or_fetch_uv() -> Result<Option<PathBuf>> {
+    // `uvx` names its own in a variable, and our wheel installs one beside this program.
+    let (ours, fetched) = (std::env::current_exe()?.canonicalize()?, root()?.with_file_name("uv"));
+    let places = [ours.with_file_name("uv"), "uv".into(), fetched.join("bin/uv")];
+    let mut places = std::env::var_os("UV").map(PathBuf::from).into_iter().chain(places);
+    if let Some(uv) = places.find_map(|place| which::which(place).ok()) {
+        return Ok(Some(uv));
+    }
+    let (system, at) = (system_python()?, fetched.display().to_string());
+    if !run(&system, &["-c", IS_UNSUITED])? {
+        return Ok(None);
+    }
+    note(&format!("The engines need Python {PYTHONS}. Fetching uv, which provides it, into {at}."));
+    ensure!(
+        run(&system, &["-m", "venv", &at])?
+            && run(&fetched.join("bin/python"), &["-m", "pip", "install", "--quiet", "uv"])?,
+        "could not fetch uv, for the reason above: install uv, or Python {PYTHONS}"
+    );
+    Ok(Some(fetched.join("bin/uv")))
+}
+
+/// Waits for any other run that is making the same environment.
+fn lock(path: &Path) -> Result<File> {
+    fs::create_dir_all(root()?)?;
+    let (file, mut has_said) = (File::create(path)?, false);
+    loop {
+        match file.try_lock() {
+            Err(TryLockError::WouldBlock) if interrupt::requested() => {
+                bail!(interrupt::Interrupted)
+            }
+            Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(100)),
+            locked => return Ok(locked.map(|()| file)?),
+        }
+        if !std::mem::replace(&mut has_said, true) {
+            note("Waiting for another run, which is fetching the same engine.");
+        }
+    }
+}
+
+/// Whether an installer succeeds. Its progress goes to our stderr.
+fn run(program: &Path, words: &[&str]) -> Result<bool> {
+    let spec = keeper::Spec {
+        program: program.into(),
+        args: words.iter().map(|&word| word.into()).collect(),
+        env: Default::default(),
+        folder: root()?,
+    };
+    // With these, pip would put the packages elsewhere, or take a user's own for installed.
+    let unset = ["PYTHONPATH", "PYTHONHOME", "PIP_TARGET", "PIP_PREFIX", "PIP_USER"];
+    let ended = logged::run(&spec, &unset, std::io::stderr().as_fd().try_clone_to_owned()?)?;
+    Ok(ended
+        .map_err(|error| anyhow::anyhow!("cannot run {}: {error}", program.display()))?
+        .success())
+}

@@ -1,0 +1,106 @@
+//! A model in llama.cpp's format, in one file or split over several.
+
+pub mod header;
+
+use std::fs::File;
+use std::io::{BufReader, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::util::files;
+use header::{Header, Tensor};
+
+pub struct Gguf {
+    /// There is at least one.
+    pub parts: Vec<Header>,
+}
+
+/// Whether `--model` names one: a file, or a hub id with a quantization.
+pub fn is_named_by(model: &str) -> bool {
+    let is_on_the_hub =
+        super::hub::split_quantization(model).is_some() && !Path::new(model).exists();
+    is_on_the_hub || (model.to_lowercase().ends_with(".gguf") && !Path::new(model).is_dir())
+}
+
+/// The names of all the files of the model that `name` is a part of, as llama.cpp numbers them.
+pub fn part_names(name: &str) -> Vec<String> {
+    let split = || {
+        let (numbered, rest) = name.rsplit_once("-of-")?;
+        let (stem, count) = (numbered.rsplit_once('-')?.0, rest.get(..5)?.parse::<u16>().ok()?);
+        Some((1..=count.max(1)).map(|number| format!("{stem}-{number:05}-of-{rest}")).collect())
+    };
+    split().unwrap_or_else(|| vec![name.into()])
+}
+
+pub fn part_paths(path: &Path) -> Vec<PathBuf> {
+    let names = part_names(&path.file_name().unwrap_or_default().to_string_lossy());
+    names.iter().map(|name| path.with_file_name(name)).collect()
+}
+
+impl Gguf {
+    pub fn open(path: &Path) -> Result<Self> {
+        let read = |path: &PathBuf| {
+            let header = || {
+                let file = File::open(path)?;
+                let bytes = file.metadata()?.len();
+                Ok(Header::read(BufReader::new(file), bytes)?.0)
+            };
+            header().map_err(|error: anyhow::Error| {
+                anyhow::anyhow!(
+                    "cannot read the GGUF {}: {error:#}. Download or convert it again",
+                    path.display()
+                )
+            })
+        };
+        Self::of(part_paths(path).iter().map(read).collect::<Result<_>>()?)
+    }
+
+    pub fn of(parts: Vec<Header>) -> Result<Self> {
+        let gguf = Self { parts };
+        let count = gguf.parts[0].number("split.count").unwrap_or(1).max(1);
+        ensure!(
+            count == gguf.parts.len() as u64,
+            "the GGUF is split into {count} files: name the first, which ends in -00001-of-{count:05}.gguf"
+        );
+        gguf.setting("block_count").context("the GGUF has no layers: name the model's own file")?;
+        Ok(gguf)
+    }
+
+    /// One of those of its architecture, like `context_length`.
+    pub fn setting(&self, key: &str) -> Option<u64> {
+        let first = &self.parts[0];
+        first.number(&format!("{}.{key}", first.text("general.architecture")?))
+    }
+
+    pub fn vocabulary(&self) -> Option<u64> {
+        self.parts[0].vocabulary.or(self.setting("vocab_size"))
+    }
+
+    pub fn is_synthetic(&self) -> bool {
+        self.parts[0].text("general.name") == Some("synthetic weights")
+    }
+
+    pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {
+        self.parts.iter().flat_map(|part| &part.tensors)
+    }
+
+    /// Of all that a dry run depends on.
+    pub fn sha256(&self) -> String {
+        let of_part = |it: &Header| {
+            (files::sha256(it.without_tokenizer()), it.data_bytes, it.tokenizer_bytes)
+        };
+        files::sha256(format!("{:?}", self.parts.iter().map(of_part).collect::<Vec<_>>()))
+    }
+
+    /// Writes it into `folder` with a hole for its weights, which takes no room. Returns its first part.
+    pub fn write_hollow(&self, folder: &Path) -> Result<PathBuf> {
+        let first = folder.join(format!("model-00001-of-{:05}.gguf", self.parts.len()));
+        for (part, path) in self.parts.iter().zip(part_paths(&first)) {
+            let (header, mut file) = (part.without_tokenizer(), File::create(path)?);
+            file.write_all(&header)?;
+            file.set_len(header.len() as u64 + part.data_bytes)?;
+        }
+        Ok(first)
+    }
+}

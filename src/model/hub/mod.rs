@@ -1,0 +1,262 @@
+//! Downloading a model into the standard Hugging Face cache.
+
+mod client;
+mod headers;
+mod quantized;
+
+use std::cell::Cell;
+use std::env;
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::encoding;
+use super::shards::{self, INDEX, PICKLE_ADVICE, SINGLE};
+use super::source::{self, Need};
+use crate::util::{console, files};
+use client::{Client, Lacking, Metadata, Unreachable};
+pub use quantized::split_quantization;
+
+const CONFIG: &str = "config.json";
+const TOKENIZER_FILES: [&str; 5] = [
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "generation_config.json",
+];
+
+pub struct Repository {
+    id: String,
+    revision: String,
+    /// This model's part of the cache.
+    folder: PathBuf,
+    client: Client,
+    /// Set once the hub has failed to answer, after which only the cache is used.
+    unreachable: Cell<bool>,
+}
+
+impl Repository {
+    /// `org/name` or `org/name@revision`.
+    pub fn parse(text: &str) -> Option<Self> {
+        let (id, revision) = text.split_once('@').unwrap_or((text, "main"));
+        let word = |part: &str| {
+            part.starts_with(|first: char| first.is_ascii_alphanumeric())
+                && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+        };
+        let valid =
+            id.split('/').count() == 2 && id.split('/').chain(revision.split('/')).all(word);
+        let endpoint = variable("HF_ENDPOINT").unwrap_or("https://huggingface.co".into());
+        let token_path = variable("HF_TOKEN_PATH").map_or(home().join("token"), PathBuf::from);
+        let saved_token = || Some(files::read_text(&token_path).ok()?.trim().to_owned());
+        valid.then(|| Self {
+            id: id.into(),
+            revision: revision.into(),
+            folder: cache().join(format!("models--{}", id.replace('/', "--"))),
+            client: Client {
+                endpoint: endpoint.trim_end_matches('/').into(),
+                token: variable("HF_TOKEN").or_else(saved_token),
+                no_proxy: variable("no_proxy").or(variable("NO_PROXY")).unwrap_or_default(),
+                model: text.into(),
+            },
+            unreachable: Cell::new(false),
+        })
+    }
+
+    /// Returns the snapshot's folder, which is named after its commit.
+    pub fn download(&self, need: Need) -> Result<PathBuf> {
+        let (commit, model) = (self.commit()?, &self.client.model);
+        let (snapshot, get) = (self.snapshot(&commit), |name: &str| self.get(&commit, name));
+        if need == Need::Runnable {
+            source::check_runnable(&snapshot.join(CONFIG))?;
+        }
+        // It says that the weights are not what the config says.
+        get(encoding::QUANTIZER_FILES[0])?;
+        if need == Need::Runnable {
+            encoding::refuse_foreign_quantization(&snapshot)?;
+        }
+        if need == Need::Weights {
+            for name in self.files_for_other_engines(&commit) {
+                get(&name)?;
+            }
+        }
+        if need != Need::Config {
+            for name in TOKENIZER_FILES {
+                get(name)?;
+            }
+        }
+        if matches!(need, Need::Weights | Need::Runnable) {
+            if get(INDEX)? {
+                for name in shards::indexed_names(&snapshot.join(INDEX))? {
+                    // An index may have been copied from a model that was since written as one file.
+                    ensure!(
+                        get(&name)? || get(SINGLE)?,
+                        "{model} lacks the shard {name}{}",
+                        offline_advice()
+                    );
+                }
+            } else if !get(SINGLE)? {
+                bail!(
+                    "{model} has no {SINGLE}{}. If it has pytorch_model.bin, {PICKLE_ADVICE}",
+                    offline_advice()
+                );
+            }
+        }
+        Ok(snapshot)
+    }
+
+    /// A checkpoint's own code and its tokenizer's other forms. Fetching code does not run it.
+    fn files_for_other_engines(&self, commit: &str) -> Vec<String> {
+        let is_online = !offline() && !self.unreachable.get();
+        // A mirror may not list them.
+        let listed = is_online.then(|| self.client.listing(&self.id, commit).ok()).flatten();
+        let (_, mut names) = listed.unwrap_or_default();
+        if names.is_empty() {
+            return ["tokenizer.model", "merges.txt", "vocab.txt", "vocab.json"]
+                .map(Into::into)
+                .into();
+        }
+        let endings = [".py", ".txt", ".model", ".tiktoken", ".jinja", "vocab.json"];
+        names.retain(|name| {
+            !name.contains('/') && endings.iter().any(|ending| name.ends_with(ending))
+        });
+        names
+    }
+
+    fn snapshot(&self, commit: &str) -> PathBuf {
+        self.folder.join("snapshots").join(commit)
+    }
+
+    /// Where the headers of a commit's weights are kept.
+    fn headers(&self, commit: &str) -> PathBuf {
+        self.folder.join(".headers").join(commit)
+    }
+
+    fn path(&self, revision: &str, name: &str) -> String {
+        format!("/{}/resolve/{}/{name}", self.id, revision.replace('/', "%2F"))
+    }
+
+    /// The revision's commit, with its config in the cache. A branch may have moved, so the hub is
+    /// asked each time, unless it cannot be reached.
+    fn commit(&self) -> Result<String> {
+        let (reference, model) =
+            (self.folder.join("refs").join(&self.revision), &self.client.model);
+        let known = fs::read_to_string(&reference)
+            .map_or(self.revision.clone(), |commit| commit.trim().into());
+        let is_cached = self.snapshot(&known).join(CONFIG).exists();
+        if is_cached && (offline() || known == self.revision) {
+            return Ok(known);
+        }
+        ensure!(!offline(), "{model} is not a folder{}", offline_advice());
+        let path = self.path(&self.revision, CONFIG);
+        let metadata = match self.client.metadata(&path) {
+            Err(error) if is_cached && error.is::<Unreachable>() => {
+                console::note(&format!("warning: the hub does not answer, so {model} is taken as it was cached"));
+                self.unreachable.set(true);
+                return Ok(known);
+            }
+            answer => answer?.ok().with_context(|| {
+                format!("{model} has no {CONFIG}: if it holds GGUFs, add a quantization, like {model}:Q4_K_M")
+            })?,
+        };
+        self.store(&path, &metadata, CONFIG)?;
+        if metadata.commit != self.revision {
+            put(&reference, |new| fs::write(new, &metadata.commit))?;
+        }
+        Ok(metadata.commit)
+    }
+
+    /// Whether the commit has the file `name`, downloading it if need be.
+    fn get(&self, commit: &str, name: &str) -> Result<bool> {
+        // huggingface_hub's own record of a file that a commit lacks.
+        let absent = self.folder.join(".no_exist").join(commit).join(name);
+        let cached = self.snapshot(commit).join(name).exists();
+        if cached || absent.exists() || offline() || self.unreachable.get() {
+            return Ok(cached);
+        }
+        let path = self.path(commit, name);
+        let metadata = match self.client.metadata(&path)? {
+            Ok(metadata) => metadata,
+            Err(Lacking::Perhaps) => return Ok(false),
+            Err(Lacking::Certainly) => {
+                return put(&absent, |new| fs::write(new, "")).map(|()| false);
+            }
+        };
+        self.store(&path, &Metadata { commit: commit.into(), ..metadata }, name).map(|()| true)
+    }
+
+    /// Puts the file among the blobs, and links it into its snapshot.
+    fn store(&self, path: &str, metadata: &Metadata, name: &str) -> Result<()> {
+        let (blob, link) = (
+            self.folder.join("blobs").join(&metadata.etag),
+            self.snapshot(&metadata.commit).join(name),
+        );
+        create_parent(&blob)?;
+        if !blob.exists() {
+            let partial = blob.with_extension("incomplete");
+            let file = File::options()
+                .append(true)
+                .create(true)
+                .open(&partial)
+                .with_context(|| format!("cannot write {}", partial.display()))?;
+            // Another process may be fetching the same file, and finish it meanwhile.
+            let _ = file.lock();
+            if !blob.exists() {
+                self.client.append(path, metadata.bytes, &file)?;
+                if metadata.etag.len() == 64 && files::sha256_of_file(&partial)? != metadata.etag {
+                    fs::remove_file(&partial)?;
+                    bail!("{name} arrived damaged: run the command again");
+                }
+                fs::rename(&partial, &blob)?;
+            }
+        }
+        put(&link, |new| {
+            let up = "../".repeat(2 + name.matches('/').count());
+            std::os::unix::fs::symlink(format!("{up}blobs/{}", metadata.etag), new)
+        })
+    }
+}
+
+/// Has `make` write under a new name, and renames that. Other processes use the cache at the same time.
+fn put(path: &Path, make: impl Fn(&Path) -> std::io::Result<()>) -> Result<()> {
+    create_parent(path)?;
+    let made = tempfile::Builder::new().make_in(path.parent().unwrap_or(path), make);
+    made.and_then(|new| Ok(new.persist(path)?))
+        .with_context(|| format!("cannot write {}", path.display()))
+}
+
+fn create_parent(path: &Path) -> Result<()> {
+    let parent = path.parent().unwrap_or(path);
+    fs::create_dir_all(parent)
+        .with_context(|| format!("cannot create {}: check HF_HOME", parent.display()))
+}
+
+fn variable(name: &str) -> Option<String> {
+    env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
+}
+
+fn home() -> PathBuf {
+    let user_cache = variable("XDG_CACHE_HOME").map(PathBuf::from);
+    let user_cache =
+        user_cache.unwrap_or_else(|| dirs::home_dir().unwrap_or_default().join(".cache"));
+    variable("HF_HOME").map_or(user_cache.join("huggingface"), PathBuf::from)
+}
+
+fn cache() -> PathBuf {
+    let hub = variable("HF_HUB_CACHE").map_or(home().join("hub"), PathBuf::from);
+    std::path::absolute(&hub).unwrap_or(hub)
+}
+
+fn offline() -> bool {
+    variable("HF_HUB_OFFLINE")
+        .is_some_and(|value| ["1", "true", "yes", "on"].contains(&&*value.to_lowercase()))
+}
+
+fn offline_advice() -> &'static str {
+    if offline() {
+        ", or it is not cached while HF_HUB_OFFLINE is set: unset that to download it"
+    } else {
+        ""
+    }
+}

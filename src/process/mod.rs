@@ -1,0 +1,4 @@
+//! Starting processes and servers under a watchdog, and reading their memory.
+
+pub mod launch;
+pub mod probe;

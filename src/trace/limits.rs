@@ -1,0 +1,108 @@
+//! Whether a trace fits, and the margin on which that is judged.
+
+use serde::Serialize;
+
+use super::Device;
+use super::machine::Machine;
+use crate::archive::trace::Trace;
+use crate::util::units::{GIB, MIB, size};
+
+/// What is left to macOS and other programs, at the least, where a higher wired limit is advised.
+const SYSTEM_BYTES: u64 = 6 * GIB;
+
+/// What a run must stay within.
+#[derive(Clone, Copy)]
+pub struct Limits {
+    pub memory_bytes: u64,
+    pub largest_buffer_bytes: Option<u64>,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Limit {
+    Memory,
+    LargestBuffer,
+}
+
+/// What an engine may hold beyond a trace's own peak. `docs/accuracy.md` has the measurements.
+pub fn margin_bytes(trace: &Trace) -> u64 {
+    match Device::of(trace) {
+        // It covers the published peaks: `scripts/score_published.py` checks that.
+        Device::Metal => 512 * MIB + trace.allocator_bytes() / 100,
+        // The interpreter, kernels' scratch, and freed memory that malloc keeps.
+        Device::Cpu => trace.runtime_bytes + 128 * MIB + trace.peak_bytes / 10,
+        // CUDA's context and the gaps in PyTorch's pool. It has not been held against a GPU.
+        Device::Cuda => 768 * MIB + trace.peak_bytes / 5,
+    }
+}
+
+impl Limits {
+    /// A `budget` takes the place of the machine's working set.
+    pub fn of(budget: Option<u64>, machine: Option<&Machine>) -> Option<Self> {
+        let on_metal = machine.filter(|it| it.device == Device::Metal);
+        Some(Self {
+            memory_bytes: budget.or(machine.map(|it| it.working_set_bytes))?,
+            largest_buffer_bytes: on_metal.map(|it| it.largest_buffer_bytes),
+        })
+    }
+
+    /// How far the trace is past each limit: zero or less if it is within it.
+    fn excesses(&self, trace: &Trace) -> [(Limit, f64); 2] {
+        let buffer_limit = self.largest_buffer_bytes.unwrap_or(u64::MAX);
+        [
+            (Limit::Memory, trace.upper_bytes() as f64 - self.memory_bytes as f64),
+            (Limit::LargestBuffer, trace.largest_buffer_bytes as f64 - buffer_limit as f64),
+        ]
+    }
+
+    /// The same, for the limit that is nearest or most passed.
+    pub fn excess(&self, trace: &Trace) -> f64 {
+        self.excesses(trace).into_iter().map(|(_, excess)| excess).fold(f64::MIN, f64::max)
+    }
+
+    /// Those that it passes, each with by how much.
+    pub fn passed(&self, trace: &Trace) -> Vec<(Limit, u64)> {
+        let passed = self.excesses(trace).into_iter().filter(|(_, excess)| *excess > 0.0);
+        passed.map(|(limit, excess)| (limit, excess as u64)).collect()
+    }
+
+    /// Whether it fits, with the room that is left or the limits that it passes.
+    pub fn verdict(&self, trace: &Trace) -> String {
+        let reasons = self.passed(trace).into_iter().map(|(limit, excess)| match limit {
+            Limit::Memory => format!(
+                "with its margin it needs {}, which is {} too much",
+                size(trace.upper_bytes()),
+                size(excess)
+            ),
+            Limit::LargestBuffer => format!(
+                "one buffer, {}, takes {}, which is {} more than Metal allows for one",
+                trace.largest_buffer_name.as_deref().unwrap_or("a weight"),
+                size(trace.largest_buffer_bytes),
+                size(excess)
+            ),
+        });
+        match reasons.collect::<Vec<_>>() {
+            none if none.is_empty() => {
+                format!("fits, with {} to spare", size(self.memory_bytes - trace.upper_bytes()))
+            }
+            reasons => format!("does not fit: {}", reasons.join(", and ")),
+        }
+    }
+}
+
+/// The command that makes a trace fit on a Mac, where that is enough and leaves the system room.
+pub fn raising_the_wired_limit(machine: &Machine, trace: &Trace) -> Option<String> {
+    let needed = trace.upper_bytes().next_multiple_of(256 * MIB);
+    let is_enough = machine.device == Device::Metal
+        && trace.upper_bytes() > machine.working_set_bytes
+        && trace.largest_buffer_bytes <= machine.largest_buffer_bytes
+        && needed + SYSTEM_BYTES.min(machine.memory_bytes / 6).max(4 * GIB) <= machine.memory_bytes;
+    is_enough.then(|| format!("sudo sysctl iogpu.wired_limit_mb={}", needed / MIB))
+}
+
+/// The process's peak as Activity Monitor shows it. MLX trims its buffer cache at 95% of the working set.
+pub fn footprint_bytes(trace: &Trace, machine: Option<&Machine>) -> u64 {
+    let trimmed_at = machine.map_or(u64::MAX, |it| it.working_set_bytes / 20 * 19);
+    trace.predicted_bytes()
+        + trace.buffer_cache_bytes.min(trimmed_at.saturating_sub(trace.allocator_bytes()))
+}
