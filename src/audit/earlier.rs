@@ -13,13 +13,13 @@ use crate::analysis::figures::{self, PROCESS_PEAK, WORK_PEAK};
 use crate::analysis::growth::ABOVE_LOAD;
 use crate::analysis::outputs::Likeness;
 use crate::analysis::stats::odd_one;
+use crate::analysis::work::cut_short;
 use crate::analysis::{Summary, Verdict};
 use crate::archive::manifest::Manifest;
 use crate::archive::plan::PlannedSlot;
 use crate::archive::sample::{Sample, Status};
 use crate::archive::{Archive, VERSION, stored_name};
 use crate::sweep::judge::admission::{Decision, History};
-use crate::sweep::judge::assess::cut_short;
 use crate::util::units::signed_size;
 
 /// Sentences for people, which another version may word differently.

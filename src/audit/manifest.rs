@@ -6,6 +6,7 @@
 use super::earlier;
 use super::samples::Part;
 use crate::archive::builtin::EngineKind;
+use crate::archive::device::Device;
 use crate::archive::log::{Ending, Log};
 use crate::archive::manifest::{ArmFacts, Manifest};
 use crate::archive::plan::{ArmPlan, PlannedSlot};
@@ -86,7 +87,7 @@ fn of_arm(manifest: &Manifest, arm: &ArmPlan, facts: &ArmFacts, findings: &mut F
         format!("the engine of {name} is not the one in its plan")
     });
     let can_be_metal = builtin.engine == EngineKind::Mlx && manifest.host.os == "macos";
-    findings.require(engine.device != "Metal" || can_be_metal, || {
+    findings.require(engine.device.kind != Device::Metal || can_be_metal, || {
         format!("{name} cannot have run on Metal with this engine and host")
     });
     findings.require(
@@ -188,7 +189,7 @@ fn against_a_measurement(
         Some((
             engine.name,
             engine.version,
-            engine.device == "Metal",
+            engine.device.kind,
             arm.env.is_empty().then_some(engine.device),
         ))
     };

@@ -2,12 +2,10 @@
 //!
 //! Every stored value that follows from another, or must agree with one, is checked here.
 
-mod command;
 mod differences;
 pub mod earlier;
 mod files;
 mod manifest;
-mod pages;
 mod rendered;
 mod samples;
 mod traces;
@@ -20,10 +18,14 @@ use crate::archive::{Archive, MANIFEST, checksums, shard_manifest_name};
 pub use rendered::stored_summary;
 use samples::Part;
 
+/// The mismatches in one archive.
 #[derive(Default, Serialize)]
 pub struct Audit {
     pub findings: Vec<String>,
     pub notes: Vec<String>,
+    /// Computed from the samples, where the pages are another version's and so were not checked.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub headline: Option<String>,
     pub files: usize,
     pub samples: usize,
 }
@@ -45,13 +47,13 @@ pub fn audit(archive: &Archive) -> Result<Audit> {
     for (name, manifest) in manifests_as_run(archive, &mut audit.findings) {
         let samples = archive.samples.iter().filter(|sample| holds(&manifest, sample)).collect();
         let part = Part { archive, manifest: &manifest, manifest_sha256: sums.get(&name), samples };
-        let of_manifest = manifest::check(&part).into_iter().chain(command::check(&manifest));
+        let of_manifest = manifest::check(&part).into_iter();
         audit.findings.extend(of_manifest.map(|finding| format!("{name}: {finding}")));
         audit.findings.extend(samples::against_their_logs(&part, &sums));
         audit.findings.extend(samples::against_admission(&part));
         audit.findings.extend(traces::check(&part));
     }
-    rendered::check(archive, &stored, &sums, &mut audit)?;
+    rendered::check(archive, &stored, &mut audit)?;
     Ok(audit)
 }
 

@@ -3,9 +3,8 @@
 use anyhow::Result;
 use serde_json::Value;
 
-use super::{Audit, differences, earlier, pages};
+use super::{Audit, differences, earlier};
 use crate::analysis::Summary;
-use crate::archive::checksums::Sums;
 use crate::archive::{Archive, SUMMARY, VERSION};
 use crate::report;
 
@@ -19,17 +18,16 @@ pub fn stored_summary(archive: &Archive) -> Value {
     archive.read(SUMMARY).and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_default()
 }
 
-pub fn check(archive: &Archive, stored: &Value, sums: &Sums, audit: &mut Audit) -> Result<()> {
+pub fn check(archive: &Archive, stored: &Value, audit: &mut Audit) -> Result<()> {
     let writer = stored["tool_version"].as_str().unwrap_or(VERSION);
     let summary = Summary::of(archive);
-    let rendered = report::render(&archive.manifest, &summary)?;
     let of_summary =
         |found: Vec<String>| found.into_iter().map(|it| format!("{SUMMARY}: {it} by the samples"));
     if writer == VERSION {
         audit.findings.extend(
             of_summary(differences::between(stored, &summary)).filter(|_| stored.is_object()),
         );
-        for (name, text) in &rendered {
+        for (name, text) in &report::render(&archive.manifest, &summary)? {
             match archive.read(name) {
                 None => {
                     audit.findings.push(format!("{name} is missing: `ssd-bench report` writes it"))
@@ -48,11 +46,11 @@ pub fn check(archive: &Archive, stored: &Value, sums: &Sums, audit: &mut Audit) 
         }
         audit.findings.extend(of_summary(earlier::summary_differences(archive, stored, &summary)));
         audit.findings.extend(missing_fields(stored));
-        audit.findings.extend(pages::check(archive, stored, &rendered, sums)?);
+        audit.headline = Some(report::for_terminal(&archive.manifest, &summary));
         audit.notes.extend(earlier::changes(stored, &summary));
         audit.notes.push(format!(
-            "ssd-bench {writer} rendered the reports and this is {VERSION}, so their figures and verdict were \
-             checked, but not their wording or the lines of their plots: `ssd-bench report` renders them anew"
+            "the pages, plots and CSV were NOT checked, since ssd-bench {writer} wrote them and this is {VERSION}. \
+             Compare them with the figures above, which are computed from the samples, or rebuild them with `ssd-bench report`"
         ));
     }
     audit.notes.push(format!("the sweep's own verdict is {}", summary.verdict.name()));

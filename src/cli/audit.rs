@@ -2,7 +2,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use super::{print, print_json};
+use super::output::{print, print_json};
 use crate::analysis::Verdict;
 use crate::archive::Archive;
 use crate::audit;
@@ -27,6 +27,7 @@ pub fn run(args: Args) -> Result<Verdict> {
         object["verdict"] = verdict.name().into();
         return print_json(&object).map(|()| verdict);
     }
+    audit.headline.iter().try_for_each(|text| print(text))?;
     for (label, lines) in [("mismatch", &audit.findings), ("note", &audit.notes)] {
         lines.iter().try_for_each(|line| print(&format!("{label}: {}", one_line(line))))?;
     }

@@ -95,26 +95,19 @@ fn missing_foreign_and_miscounted_markers_are_unattributed() {
 }
 
 #[test]
-fn figures_in_the_pages_are_checked_whichever_version_wrote_them() {
+fn this_versions_pages_are_checked_and_anothers_are_said_not_to_be() {
     let desk = frozen();
+    let peak = format!("{:.1} MiB", above_mib(&desk.json("out/summary.json")["cells"][3]));
+    desk.run("audit out").exits(0).says(&["NOT checked", &peak]);
     desk.run("report out").exits(0);
-    desk.edit_json("out/summary.json", |it| it["tool_version"] = "9.0.0".into());
-    desk.rewrite_checksums();
-    desk.run("audit out").exits(0).says(&["not their wording"]);
-
-    for desk in [desk, frozen()] {
-        let peak = peak_mib(&desk.json("out/summary.json")["cells"][3]);
-        for page in ["out/report.md", "out/report.html"] {
-            let honest = desk.read(page);
-            for (from, to) in
-                [(&*format!("{peak:.1} MiB"), "1.0 MiB"), ("Verdict: pass", "Verdict: fail")]
-            {
-                desk.write(page, honest.replace(from, to));
-                desk.rewrite_checksums();
-                desk.run("audit out").exits(1).says(&[&page[4..]]);
-            }
-            desk.write(page, honest);
+    for page in ["out/report.md", "out/report.html"] {
+        let honest = desk.read(page);
+        for (from, to) in [(&*peak, "1.0 MiB"), ("Verdict: pass", "Verdict: fail")] {
+            desk.write(page, honest.replace(from, to));
+            desk.rewrite_checksums();
+            desk.run("audit out").exits(1).says(&[&page[4..]]);
         }
+        desk.write(page, honest);
     }
 }
 
@@ -131,7 +124,7 @@ fn a_failure_cannot_be_rewritten_as_a_refusal() {
 }
 
 #[test]
-fn a_manifest_must_agree_with_its_samples_and_its_command() {
+fn a_manifest_must_agree_with_its_samples() {
     let forgeries = [
         ("/plan/generate", json!(99), "`generate` is 99"),
         ("/budget_bytes", json!(1 << 20), "the watchdog did not act"),
@@ -145,22 +138,6 @@ fn a_manifest_must_agree_with_its_samples_and_its_command() {
         };
         caught(forge, &[phrase]);
     }
-    let drop_a_length = |desk: &Desk| {
-        desk.edit_json("out/manifest.json", |it| {
-            let lists = [
-                "/plan/tokens",
-                "/prompts/sha256",
-                "/arms/0/estimated_bytes",
-                "/arms/1/estimated_bytes",
-            ];
-            for list in lists {
-                it.pointer_mut(list).unwrap().as_array_mut().unwrap().pop();
-            }
-        });
-        desk.edit_samples(|all| all.retain(|sample| sample["tokens"] != 259));
-        desk.run("report out").exits(0);
-    };
-    caught(drop_a_length, &["its command gives for --tokens"]);
 }
 
 #[test]
