@@ -74,12 +74,11 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     flags.add_argument("--token-ids", type=Path)
     flags.add_argument("--generate", type=int, default=8)
     flags.add_argument("--split", type=int, default=0, help="tokens to prefill before the rest")
-    flags.add_argument("--f32", action="store_true", help="compute in f32 whatever is stored")
     return flags
 
 
-def arm_flags(flags: argparse.ArgumentParser, words: list[str] | None) -> argparse.Namespace:
-    """Parses `words`, with the flags that the `transformers` and `mlx-lm` arms share."""
+def arm_flags(flags: argparse.ArgumentParser) -> argparse.Namespace:
+    """Parses the command line, with the flags that the `transformers` and `mlx-lm` arms share."""
     flags.add_argument("--dry", action="store_true", help="trace each workload that stdin gives")
     flags.add_argument("--cached", type=int, default=0, help="tokens in the cache at the start")
     flags.add_argument("--concurrency", type=int, default=1, help="requests in flight together")
@@ -88,9 +87,7 @@ def arm_flags(flags: argparse.ArgumentParser, words: list[str] | None) -> argpar
     flags.add_argument("--logits", choices=["all", "last"], default="last")
     flags.add_argument("--dtype", choices=["f32", "f16", "bf16"])
     flags.add_argument("--trust-remote-code", type=json.loads, nargs="?", const=True, default=False)
-    args = flags.parse_args(words)
-    args.dtype = "f32" if args.f32 else args.dtype
-    return args
+    return flags.parse_args()
 
 
 def history(args: argparse.Namespace) -> list[int]:

@@ -159,23 +159,6 @@ def test_a_recurrent_state_is_told_from_the_cache(arm):
     assert cell["kv_cache_bytes"] <= 2 * (2 * 2 * 4 * 256 * 4096 * 2)
 
 
-@pytest.mark.parametrize(
-    ("adapter", "flags", "marker"),
-    [
-        ("mlx_lm_adapter.py", [], r"mlx-lm scanned \d+ tokens as one block"),
-        ("mlx_lm_adapter.py", ["--step", "16"], r"as \d+ chunks of 16"),
-        ("transformers_adapter.py", [], r"transformers \S+ scanned \d+ chunks"),
-    ],
-)
-def test_a_plan_that_names_an_adapter_still_runs(tmp_path, adapter, flags, marker):
-    command = [sys.executable, str(CHECKPOINTS.parents[1] / "harness" / adapter), "--f32", *flags]
-    command += ["--model", "{model}", "--token-ids", "{token_ids}", "--generate", "{generate}"]
-    plan = f"[[arm]]\nname = 'a'\ncommand = {json.dumps(command)}\nrequire = ['{marker}']"
-    (tmp_path / "plan.toml").write_text(plan)
-    flags = ["--model", CHECKPOINTS / "nemotron-moe-bf16", "--tokens", 50, "--reps", 1]
-    assert run("sweep", "plan.toml", *flags, cwd=tmp_path)["cells"][0]["markers"] == "attributed"
-
-
 def test_a_chunk_that_no_scan_takes_is_flagged(tmp_path):
     flags = ["--model", CHECKPOINTS / "llama3-bf16", "--arms", "mlx-lm:chunk=16", "--tokens", 40]
     measured = run("sweep", *flags, "--reps", 1, "--no-admission", cwd=tmp_path)

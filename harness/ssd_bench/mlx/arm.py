@@ -200,7 +200,7 @@ def prepare_dry_runs(args: argparse.Namespace) -> Any:
             model, source = load(args, lazy=True), "as the checkpoint's headers have them"
     else:
         model = weights.build(args.model, args.bits, args.group_size, DTYPES.get(args.dtype))
-        source = "supposed from the config"
+        source = "inferred from the config"
     weights.refuse_ignored_settings(model, config)
     assumed = [f"weights in {weights.describe(model)}, {source}"]
     assumed += [f"the kernels of MLX {args.mlx} on an {args.chip}"] * on_metal
@@ -211,16 +211,16 @@ def prepare_dry_runs(args: argparse.Namespace) -> Any:
     return dry.DryRuns(recorder, model, args, facts, remarks).trace
 
 
-def main(words: list[str] | None = None) -> None:
+def main() -> None:
     flags = protocol.parser(__doc__)
     flags.add_argument("--chunk", type=int, help="tokens in a block of the Mamba-2 scan")
     flags.add_argument("--device", choices=["cpu", "metal"], help="the one that a dry run is for")
-    flags.add_argument("--mlx", default=mx.__version__, help="whose kernels a dry run supposes")
+    flags.add_argument("--mlx", default=mx.__version__, help="whose kernels a dry run assumes")
     flags.add_argument("--bits", type=int, help="quantize a dry run's weights")
     flags.add_argument("--group-size", type=int)
     flags.add_argument("--kv-bits", type=int)
     flags.add_argument("--kv-start", type=int, help="tokens from which the cache is quantized")
-    args = protocol.arm_flags(flags, words)
+    args = protocol.arm_flags(flags)
     if args.dtype == "f32":
         # From M5 on, MLX would round the inputs of f32 products to TF32.
         os.environ.setdefault("MLX_ENABLE_TF32", "0")

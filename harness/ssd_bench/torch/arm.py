@@ -242,7 +242,7 @@ def prepare_dry_runs(args: argparse.Namespace, scratch: Path) -> Callable[[Workl
     facts = {
         "runtime_bytes": ledger.own_memory(),
         "weights_bytes": weights_bytes,
-        "assumptions": [f"the text model's weights in {assumed}, supposed from the config"],
+        "assumptions": [f"the text model's weights in {assumed}, inferred from the config"],
         "context_tokens": getattr(config.get_text_config(), "max_position_embeddings", None),
     }
 
