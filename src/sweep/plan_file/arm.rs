@@ -1,15 +1,17 @@
 //! Reading one `[[arm]]` of a plan.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use anyhow::{Context, Result, bail, ensure};
 use regex::Regex;
 use serde::Deserialize;
 use toml::{Spanned, Value};
 
-use super::source::{self, Field, Source};
+use super::values::{self, Field, Source, Typed};
 use crate::archive::key::CONCURRENCY;
 use crate::archive::plan::{Api, ArmPlan, Assertions, Class, Runner, Server};
+use crate::engines::Arm;
 use crate::sweep::arm::ArmSettings;
 use crate::sweep::parameters;
 use crate::sweep::revision::RevisionSettings;
@@ -18,46 +20,89 @@ use crate::util::{limits, units};
 
 const READY_TIMEOUT_SECONDS: f64 = 600.0;
 
-const OF_ANY_ARM: &str =
-    "name builtin command server env require forbid compare_output max_peak max_growth rev build";
-const OF_A_SERVER: &str = "ready ready_timeout api body warmup concurrency requests settle served_model api_key api_key_env";
+/// For suggestions.
+const KEYS: &str = "name builtin command server env require forbid compare_output max_peak max_growth rev \
+    build ready ready_timeout api body warmup concurrency requests settle served_model api_key api_key_env";
 
-/// Every key of an arm, with its value. Those of no other use are the options of a `builtin`.
-pub type Keys = BTreeMap<String, Spanned<Value>>;
-
-/// The keys of any arm.
 #[derive(Deserialize)]
 pub struct ArmFile {
     name: Option<String>,
-    builtin: Field,
-    command: Option<Vec<Spanned<Value>>>,
-    server: Option<Vec<Spanned<Value>>>,
+    builtin: Option<Field>,
+    command: Option<Vec<Field>>,
+    server: Option<Vec<Field>>,
     #[serde(default)]
-    env: BTreeMap<String, Spanned<Value>>,
+    env: BTreeMap<String, Field>,
     #[serde(default)]
-    require: Vec<Spanned<Value>>,
+    require: Vec<Field>,
     #[serde(default)]
-    forbid: Vec<Spanned<Value>>,
+    forbid: Vec<Field>,
     compare_output: Option<bool>,
-    max_peak: Field,
-    max_growth: Field,
-    rev: Field,
-    build: Option<Vec<Spanned<Value>>>,
+    max_peak: Option<Field>,
+    max_growth: Option<Field>,
+    rev: Option<Field>,
+    build: Option<Vec<Field>>,
+    ready: Option<Field>,
+    ready_timeout: Option<Field>,
+    api: Option<Field>,
+    body: Option<Spanned<toml::Table>>,
+    warmup: Option<Field>,
+    concurrency: Option<Spanned<Value>>,
+    requests: Option<Field>,
+    settle: Option<Field>,
+    served_model: Option<Field>,
+    api_key: Option<Field>,
+    api_key_env: Option<Field>,
+    /// Every other key is an option of a `builtin`.
+    #[serde(flatten)]
+    options: BTreeMap<String, Typed>,
 }
 
-pub fn read(source: &Source, spanned: &Spanned<ArmFile>, mut keys: Keys) -> Result<ArmSettings> {
+impl ArmFile {
+    /// Where it has a key that only a server takes.
+    fn server_key(&self) -> Option<Range<usize>> {
+        let Self {
+            ready,
+            ready_timeout,
+            api,
+            warmup,
+            requests,
+            settle,
+            served_model,
+            api_key,
+            api_key_env,
+            ..
+        } = self;
+        let fields = [
+            ready,
+            ready_timeout,
+            api,
+            warmup,
+            requests,
+            settle,
+            served_model,
+            api_key,
+            api_key_env,
+        ];
+        let span = fields.into_iter().flatten().next().map(Spanned::span);
+        span.or(self.body.as_ref().map(Spanned::span))
+            .or(self.concurrency.as_ref().map(Spanned::span))
+    }
+}
+
+pub fn read(source: &Source, spanned: &Spanned<ArmFile>) -> Result<ArmSettings> {
     let (file, place) = (spanned.get_ref(), source.place(spanned.span()));
-    keys.retain(|key, _| !OF_ANY_ARM.split(' ').any(|it| it == key));
-    for (key, value) in &keys {
-        let (place, is_of_a_server) =
-            (source.place(value.span()), OF_A_SERVER.split(' ').any(|it| it == key));
-        ensure!(
-            !is_of_a_server || file.server.is_some(),
-            "{place}: only a `server` arm takes this key"
-        );
-        let nearest = suggestion(key, OF_ANY_ARM.split(' ').chain(OF_A_SERVER.split(' ')));
-        ensure!(
-            is_of_a_server || file.builtin.is_some(),
+    // serde keeps no place for a flattened key.
+    let place_of = |key: &str| {
+        let start = spanned.span().start;
+        let at = start + source.text[start..].find(&format!("\n{key}")).map_or(0, |it| it + 1);
+        source.place(at..at)
+    };
+    if let (Some(span), None) = (file.server_key(), &file.server) {
+        bail!("{}: only a `server` arm takes this key", source.place(span));
+    }
+    if let (Some(key), None) = (file.options.keys().next(), &file.builtin) {
+        let (place, nearest) = (place_of(key), suggestion(key, KEYS.split(' ')));
+        bail!(
             "{place}: only a `builtin` arm has options, and any other has no key `{key}`: {nearest}"
         );
     }
@@ -67,18 +112,24 @@ pub fn read(source: &Source, spanned: &Spanned<ArmFile>, mut keys: Keys) -> Resu
         anyhow::Ok(ArmSettings::new(ArmPlan::new(name, runner)))
     };
     let mut arm = match (&file.builtin, &file.command, &file.server) {
-        (Some(name), None, None) => provided(source, &keys, name)?,
+        (Some(name), None, None) => source
+            .value(name, |text| ArmSettings::provided(Arm::parse(&source.template(text)?)?))?,
         (None, Some(words), None) if !words.is_empty() => {
             outside(Runner::Command(source.templates(words)?))?
         }
         (None, None, Some(words)) if !words.is_empty() => {
-            outside(Runner::Server(server(source, &keys, words)?))?
+            outside(Runner::Server(server(source, file, words)?))?
         }
         _ => bail!(
             "{place}: an arm needs exactly one of `builtin`, `command` and `server`, not empty"
         ),
     };
-    let patterns = |values: &[Spanned<Value>]| -> Result<Vec<String>> {
+    for (key, Typed(value)) in &file.options {
+        let text = source.template(value).with_context(|| place_of(key))?;
+        arm.spec.iter_mut().for_each(|spec| spec.add(key, &text));
+        arm.check_spec().with_context(|| place_of(key))?;
+    }
+    let patterns = |values: &[Field]| -> Result<Vec<String>> {
         let pattern = |text: &str| {
             Ok(Regex::new(text).context("this is not a regular expression")?.to_string())
         };
@@ -86,14 +137,14 @@ pub fn read(source: &Source, spanned: &Spanned<ArmFile>, mut keys: Keys) -> Resu
     };
     arm.plan.name = file.name.clone().unwrap_or(arm.plan.name);
     for (name, value) in &file.env {
-        arm.plan.env.insert(name.clone(), source.template(value)?);
+        arm.plan.env.insert(name.clone(), source.value(value, |text| source.template(text))?);
     }
     arm.plan.require = patterns(&file.require)?;
     arm.plan.forbid = patterns(&file.forbid)?;
     arm.plan.compare_output = file.compare_output.unwrap_or(true);
     arm.plan.assertions = assertions(source, file)?;
-    if let Some(counts) = keys.get("concurrency") {
-        let axis = parameters::checked(CONCURRENCY, source::one_or_many(counts.get_ref())?);
+    if let Some(counts) = &file.concurrency {
+        let axis = parameters::checked(CONCURRENCY, values::one_or_many(counts.get_ref())?);
         let (_, counts) = axis.with_context(|| source.place(counts.span()))?;
         arm.concurrency =
             counts.iter().filter_map(|count| Some(count.as_u64()? as usize)).collect();
@@ -116,17 +167,6 @@ pub fn read(source: &Source, spanned: &Spanned<ArmFile>, mut keys: Keys) -> Resu
     Ok(arm)
 }
 
-fn provided(source: &Source, options: &Keys, name: &Spanned<Value>) -> Result<ArmSettings> {
-    source.template(name)?;
-    let mut arm = source.value(name, ArmSettings::parse)?;
-    for (key, value) in options {
-        let text = source.template(value)?;
-        arm.spec.iter_mut().for_each(|spec| spec.add(key, &text));
-        arm.check_spec().with_context(|| source.place(value.span()))?;
-    }
-    Ok(arm)
-}
-
 fn assertions(source: &Source, file: &ArmFile) -> Result<Assertions> {
     let class = |text: &str| {
         let index = position(text, "a growth class", &["flat", "linear", "quadratic"])?;
@@ -138,18 +178,14 @@ fn assertions(source: &Source, file: &ArmFile) -> Result<Assertions> {
     })
 }
 
-fn server(source: &Source, keys: &Keys, words: &[Spanned<Value>]) -> Result<Server> {
-    let field = |key: &str| keys.get(key).cloned();
+fn server(source: &Source, file: &ArmFile, words: &[Field]) -> Result<Server> {
     let path = |text: &str| {
         ensure!(text.starts_with('/'), "`ready` is a path on the server, like /health");
         Ok(text.to_owned())
     };
-    let body = keys.get("body").map(|body| {
-        source.template(body)?;
-        let fields = serde_json::to_value(body.get_ref())?.as_object().cloned();
-        fields.with_context(|| {
-            format!("{}: `body` is a table, like {{ seed = 1 }}", source.place(body.span()))
-        })
+    let body = file.body.as_ref().map(|body| {
+        source.template(&body.get_ref().to_string()).with_context(|| source.place(body.span()))?;
+        anyhow::Ok(serde_json::from_value(serde_json::to_value(body.get_ref())?)?)
     });
     let api = |text: &str| {
         Ok([Api::Completion, Api::Chat][position(text, "an API", &["completion", "chat"])?])
@@ -168,24 +204,23 @@ fn server(source: &Source, keys: &Keys, words: &[Spanned<Value>]) -> Result<Serv
         std::env::var(name)
             .with_context(|| format!("set the variable {name} to the server's API key"))
     };
-    let seconds = |key| {
-        anyhow::Ok(source.field(&field(key), units::parse_duration)?.map(|it| it.as_secs_f64()))
-    };
+    let seconds =
+        |field| anyhow::Ok(source.field(field, units::parse_duration)?.map(|it| it.as_secs_f64()));
     Ok(Server {
         command: source.templates(words)?,
-        ready: source.field(&field("ready"), path)?,
-        ready_timeout_seconds: seconds("ready_timeout")?.unwrap_or(READY_TIMEOUT_SECONDS),
+        ready: source.field(&file.ready, path)?,
+        ready_timeout_seconds: seconds(&file.ready_timeout)?.unwrap_or(READY_TIMEOUT_SECONDS),
         cached: 0,
-        api: source.field(&field("api"), api)?.unwrap_or(Api::Completion),
+        api: source.field(&file.api, api)?.unwrap_or(Api::Completion),
         body: body.transpose()?.unwrap_or_default(),
         warmup: source
-            .field(&field("warmup"), |text| text.parse().context("`warmup` is true or false"))?
+            .field(&file.warmup, |text| text.parse().context("`warmup` is true or false"))?
             .unwrap_or(true),
-        requests: source.field(&field("requests"), requests)?,
-        settle_seconds: seconds("settle")?,
-        served_model: keys.get("served_model").map(|name| source.template(name)).transpose()?,
+        requests: source.field(&file.requests, requests)?,
+        settle_seconds: seconds(&file.settle)?,
+        served_model: source.field(&file.served_model, |text| source.template(text))?,
         api_key: source
-            .field(&field("api_key"), |key| Ok(key.to_owned()))?
-            .or(source.field(&field("api_key_env"), from_variable)?),
+            .field(&file.api_key, |key| Ok(key.to_owned()))?
+            .or(source.field(&file.api_key_env, from_variable)?),
     })
 }

@@ -1,7 +1,7 @@
 //! Reading a TOML plan. Every error names its line.
 
 mod arm;
-mod source;
+mod values;
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -14,10 +14,11 @@ use super::parameters::{self, Axes};
 use super::settings::{PromptSettings, Settings};
 use crate::engines::Shared;
 use crate::engines::builtin::Tuning;
+use crate::model::ModelRef;
 use crate::util::spelling::{choice, suggestion};
 use crate::util::{files, units};
-use arm::{ArmFile, Keys};
-use source::{Field, Source};
+use arm::ArmFile;
+use values::{Field, Source};
 
 const PROMPT_GENERATE: usize = 128;
 
@@ -25,20 +26,20 @@ const PROMPT_GENERATE: usize = 128;
 #[serde(deny_unknown_fields)]
 struct PlanFile {
     model: Option<String>,
-    tokens: Field,
+    tokens: Option<Field>,
     reps: Option<usize>,
-    generate: Field,
-    budget: Field,
-    timeout: Field,
+    generate: Option<Spanned<Value>>,
+    budget: Option<Field>,
+    timeout: Option<Field>,
     admission: Option<bool>,
     #[serde(default)]
     explain: bool,
     prompt_file: Option<String>,
-    engine: Field,
-    dtype: Field,
-    chunk_size: Field,
-    window: Field,
-    cache_limit: Field,
+    engine: Option<Field>,
+    dtype: Option<Field>,
+    chunk_size: Option<Field>,
+    window: Option<Field>,
+    cache_limit: Option<Field>,
     python: Option<String>,
     #[serde(default)]
     parameters: BTreeMap<String, Spanned<Value>>,
@@ -46,13 +47,6 @@ struct PlanFile {
     arm: Vec<Spanned<ArmFile>>,
     #[serde(default)]
     prompt: Vec<Spanned<PromptFile>>,
-}
-
-/// The same file, for the keys of its arms, which depend on each arm's kind.
-#[derive(Deserialize)]
-struct ArmTables {
-    #[serde(default)]
-    arm: Vec<Keys>,
 }
 
 #[derive(Deserialize)]
@@ -76,7 +70,6 @@ pub fn read(path: &Path, flags: &Axes) -> Result<Settings> {
     let mut plan: PlanFile = toml::from_str(&source.text).map_err(|error| {
         anyhow!("{}: {}", source.place(error.span().unwrap_or(0..0)), explain(error.message()))
     })?;
-    let tables: ArmTables = toml::from_str(&source.text)?;
     if let Some(list) = plan.generate.take_if(|generate| generate.get_ref().is_array()) {
         plan.parameters.insert("generate".into(), list);
     }
@@ -86,12 +79,13 @@ pub fn read(path: &Path, flags: &Axes) -> Result<Settings> {
         plan.prompt.iter().enumerate().map(|(index, it)| prompt(&source, folder, index, it));
     Ok(Settings {
         base: folder.to_owned(),
-        model: plan.model.map(|model| (model, folder.to_owned())),
+        model: plan.model.map(|model| ModelRef::parse_in(folder, &model)),
         tokens: source.field(&plan.tokens, units::parse_lengths)?,
         reps: plan.reps,
-        generate: source.field(&plan.generate, |text| {
-            text.parse().context("`generate` is a number of tokens, or a list of them")
-        })?,
+        generate: source.field(
+            &plan.generate.map(|it| Spanned::new(it.span(), it.get_ref().into())),
+            |text| text.parse().context("`generate` is a number of tokens, or a list of them"),
+        )?,
         budget_bytes: source.field(&plan.budget, units::parse_size)?,
         timeout: source.field(&plan.timeout, units::parse_duration)?,
         admission: plan.admission,
@@ -109,12 +103,7 @@ pub fn read(path: &Path, flags: &Axes) -> Result<Settings> {
             ..Shared::default()
         },
         parameters,
-        arms: plan
-            .arm
-            .iter()
-            .zip(tables.arm)
-            .map(|(it, keys)| arm::read(&source, it, keys))
-            .collect::<Result<_>>()?,
+        arms: plan.arm.iter().map(|it| arm::read(&source, it)).collect::<Result<_>>()?,
         prompts: prompts.collect::<Result<_>>()?,
         ..Settings::default()
     })
@@ -134,7 +123,7 @@ fn explain(message: &str) -> String {
 
 fn axes(source: &Source, table: &BTreeMap<String, Spanned<Value>>) -> Result<Axes> {
     let axis = |(name, values): (&String, &Spanned<Value>)| {
-        parameters::checked(name, source::one_or_many(values.get_ref())?)
+        parameters::checked(name, values::one_or_many(values.get_ref())?)
             .with_context(|| source.place(values.span()))
     };
     table.iter().map(axis).collect()

@@ -1,16 +1,21 @@
-//! A plan's text, for reading its values with their lines.
+//! A plan's values, which may be written as numbers or as text, as flags are.
 
 use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
+use serde::{Deserialize, Deserializer};
 use toml::{Spanned, Value};
 
 use crate::sweep::placeholders;
 use crate::util::spelling::suggestion;
 
-/// A value that may be written as a number or a string, as flags are.
-pub type Field = Option<Spanned<Value>>;
+/// A value as it would be typed after a flag.
+#[derive(Clone)]
+pub struct Typed(pub String);
+
+/// One that remembers its line.
+pub type Field = Spanned<Typed>;
 
 pub struct Source<'a> {
     pub path: &'a Path,
@@ -19,12 +24,21 @@ pub struct Source<'a> {
     pub parameters: Vec<String>,
 }
 
-/// A value as it would be typed after a flag.
-pub fn as_typed(value: &Value) -> String {
-    match value {
-        Value::String(text) => text.clone(),
-        Value::Array(items) => items.iter().map(as_typed).collect::<Vec<_>>().join(","),
-        other => other.to_string(),
+impl From<&Value> for Typed {
+    fn from(value: &Value) -> Self {
+        Self(match value {
+            Value::String(text) => text.clone(),
+            Value::Array(items) => {
+                items.iter().map(|it| Self::from(it).0).collect::<Vec<_>>().join(",")
+            }
+            other => other.to_string(),
+        })
+    }
+}
+
+impl<'de> Deserialize<'de> for Typed {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Ok(Self::from(&Value::deserialize(deserializer)?))
     }
 }
 
@@ -41,28 +55,33 @@ impl Source<'_> {
         format!("{}, line {}", self.path.display(), before + 1)
     }
 
-    pub fn value<T>(&self, value: &Spanned<Value>, parse: impl Fn(&str) -> Result<T>) -> Result<T> {
-        parse(&as_typed(value.get_ref())).with_context(|| self.place(value.span()))
+    pub fn value<T>(&self, value: &Field, parse: impl Fn(&str) -> Result<T>) -> Result<T> {
+        parse(&value.get_ref().0).with_context(|| self.place(value.span()))
     }
 
-    pub fn field<T>(&self, field: &Field, parse: impl Fn(&str) -> Result<T>) -> Result<Option<T>> {
+    pub fn field<T>(
+        &self,
+        field: &Option<Field>,
+        parse: impl Fn(&str) -> Result<T>,
+    ) -> Result<Option<T>> {
         field.as_ref().map(|value| self.value(value, parse)).transpose()
     }
 
     /// Text whose placeholders are all known.
-    pub fn template(&self, value: &Spanned<Value>) -> Result<String> {
+    pub fn template(&self, text: &str) -> Result<String> {
         let known =
             || placeholders::NAMES.into_iter().chain(self.parameters.iter().map(String::as_str));
-        self.value(value, |text| {
-            if let Some(name) = placeholders::names_in(text).find(|name| known().all(|it| it != *name)) {
-                let nearest = suggestion(name, known());
-                bail!("there is no placeholder {{{name}}}: {nearest} (for literal braces, write {{{{{name}}}}})");
-            }
-            Ok(text.into())
-        })
+        if let Some(name) = placeholders::names_in(text).find(|name| known().all(|it| it != *name))
+        {
+            let nearest = suggestion(name, known());
+            bail!(
+                "there is no placeholder {{{name}}}: {nearest} (for literal braces, write {{{{{name}}}}})"
+            );
+        }
+        Ok(text.into())
     }
 
-    pub fn templates(&self, values: &[Spanned<Value>]) -> Result<Vec<String>> {
-        values.iter().map(|value| self.template(value)).collect()
+    pub fn templates(&self, values: &[Field]) -> Result<Vec<String>> {
+        values.iter().map(|value| self.value(value, |text| self.template(text))).collect()
     }
 }
