@@ -144,7 +144,7 @@ impl<'a> Cell<'a> {
         let first = good.first().map(|sample| &sample.measured);
         let spread = |figure: &Figure| Spread::of(values(&good, arm, figure), figure.unit);
         let runs = || all.iter().filter_map(|sample| sample.run.as_ref());
-        let builtin = arm.builtin().is_some();
+        let builtin = arm.loads_only_weights();
         let stored_weights = manifest.shape().map(|shape| shape.weights_bytes).filter(|_| builtin);
         let admission = worst.and_then(|sample| sample.predicted_bytes);
         let estimate = manifest.arms[arm_index].estimated_bytes.get(case_index).copied();
@@ -303,7 +303,7 @@ fn values(samples: &[&Sample], arm: &ArmPlan, figure: &Figure) -> Vec<f64> {
 
 fn markers(arm: &ArmPlan, samples: &[&Sample]) -> Option<Markers> {
     let has = |status| samples.iter().any(|sample| sample.status == status);
-    let checked = arm.builtin().is_some() || !arm.require.is_empty() || !arm.forbid.is_empty();
+    let checked = arm.has_marker_rules();
     if has(Status::Unattributed) {
         return Some(Markers::Unattributed);
     }

@@ -6,11 +6,11 @@ use super::figures::{ALLOCATOR_PEAK, PROCESS_PEAK};
 use super::growth::Growth;
 use super::outputs::Likeness;
 use super::work::decoded_otherwise;
+use crate::analysis::work::cut_short;
 use crate::archive::Archive;
 use crate::archive::manifest::Manifest;
 use crate::archive::plan::Class;
 use crate::archive::sample::Status;
-use crate::sweep::judge::assess::cut_short;
 use crate::util::units::{count, counted, listed, size, tokens};
 
 pub fn of(archive: &Archive, summary: &Summary) -> Vec<String> {

@@ -103,7 +103,7 @@ pub const ABOVE: Figure = Figure {
     read: |sample, arm| {
         let measured = &sample.measured;
         let floor =
-            if arm.builtin().is_some() { measured.weights_bytes } else { measured.loaded_bytes() };
+            if arm.loads_only_weights() { measured.weights_bytes } else { measured.loaded_bytes() };
         Some(WorkPeak::of(sample, arm)?.bytes.saturating_sub(floor?) as f64)
     },
     absent: Some("the arm does not report its memory after load"),

@@ -197,7 +197,7 @@ fn floor(figure: &Figure, cells: &[&Cell]) -> f64 {
 
 /// The heads of the [heads, L, L] buffer that the arm would hold.
 fn square_heads(manifest: &Manifest, arm: &ArmPlan) -> Option<usize> {
-    let (shape, strategy) = (manifest.shape()?, arm.builtin().map(|builtin| builtin.strategy));
+    let (shape, strategy) = (manifest.shape()?, arm.strategy());
     let only_scores =
         strategy.is_some_and(|it| it.scores == Some(Scores::Held) && it.chunk_size.is_some());
     let heads = if only_scores || shape.scan_layers == 0 {

@@ -8,6 +8,7 @@ pub mod cells;
 mod circumstances;
 pub mod classify;
 pub mod compare;
+pub mod explained;
 mod failures;
 pub mod figures;
 mod finding;
@@ -21,7 +22,7 @@ mod rivals;
 pub mod setting;
 pub mod stats;
 pub mod warnings;
-mod work;
+pub mod work;
 
 use serde::{Serialize, Serializer};
 

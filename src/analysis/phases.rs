@@ -19,8 +19,7 @@ pub struct WorkPeak {
 impl WorkPeak {
     pub fn of(sample: &Sample, arm: &ArmPlan) -> Option<Self> {
         let whole = sample.measured.process_peak_bytes?;
-        // A built-in arm's load holds nothing but the weights, and it has no work to do at its exit.
-        if arm.builtin().is_some() {
+        if arm.loads_only_weights() {
             return Some(Self { bytes: whole, is_hidden: false });
         }
         let since_reset = sample.run.as_ref().and_then(|run| run.work_peak_bytes);

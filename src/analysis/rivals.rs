@@ -83,8 +83,7 @@ fn agreement(archive: &Archive, row: &[Cell], index: usize) -> Option<Agreement>
 
 fn between_repetitions(archive: &Archive, cell: &Cell) -> Option<String> {
     let first = cell.first()?;
-    // Only our own engines promise the same bits every time.
-    let exact = cell.arm.builtin().is_some();
+    let exact = cell.arm.is_deterministic();
     for sample in &cell.good {
         let other = &sample.measured;
         if other.output_sha256 == first.output_sha256 && other.logits_sha256 == first.logits_sha256

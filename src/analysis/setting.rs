@@ -1,6 +1,7 @@
 //! Where a sweep ran and on what: the line that a reader needs before any figure.
 
 use super::cells::Cell;
+use crate::archive::device::Device;
 use crate::archive::manifest::{Host, Manifest};
 use crate::archive::protocol::EngineFacts;
 use crate::util::units::{counted, listed, size};
@@ -30,9 +31,9 @@ pub fn sentence(manifest: &Manifest, cells: &[Cell]) -> String {
     for (index, arm) in manifest.plan.arms.iter().enumerate() {
         let engine = engine_of(manifest, cells, index);
         let on_gpu = cells.iter().any(|cell| cell.arm_index == index && cell.uses_a_gpu());
-        let device = match engine.map(|engine| engine.device.to_lowercase()) {
+        let device = match engine.map(|engine| engine.device.kind) {
             _ if on_gpu => "a GPU",
-            Some(device) if device.contains("metal") || device.contains("mps") => "Metal",
+            Some(Device::Metal) => "Metal",
             // No outside program on a Mac tells what it computes on.
             None if manifest.host.os == "macos" => "a device that the arm does not name",
             _ => "a CPU",

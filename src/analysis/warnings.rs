@@ -8,10 +8,11 @@ use super::setting::describe_host;
 use super::stats::odd_one;
 use crate::archive::builtin::EngineKind;
 use crate::archive::log::{DeviceUse, Method};
-use crate::archive::manifest::{ArmFacts, Manifest, PromptSource};
+use crate::archive::manifest::{Manifest, PromptSource};
 use crate::archive::plan::ArmPlan;
 use crate::archive::protocol::Line;
 use crate::archive::sample::Sample;
+use crate::engines;
 use crate::util::units::{MIB, count, listed, size, tokens};
 
 /// A marker that starts so is for the report's reader.
@@ -22,27 +23,7 @@ const TELLING_ODDITY: f64 = 0.05;
 /// What was remarked of each arm as it was set up.
 pub fn of_arms(manifest: &Manifest) -> Vec<String> {
     let labels = manifest.plan.arms.iter().map(|arm| arm.label());
-    of_facts(&labels.zip(manifest.arms.clone()).collect::<Vec<_>>())
-}
-
-/// The same, from each arm's label and facts.
-pub fn of_facts(arms: &[(String, ArmFacts)]) -> Vec<String> {
-    let mut warnings = Vec::new();
-    for (index, (label, facts)) in arms.iter().enumerate() {
-        warnings.extend(facts.remarks.iter().map(|remark| format!("For {label}, {remark}.")));
-        let Some(own) = &facts.library else { continue };
-        let mut earlier =
-            arms[..index].iter().filter_map(|(label, it)| Some((label, it.library.as_ref()?)));
-        if let Some((other, theirs)) =
-            earlier.find(|(_, it)| it.name == own.name).filter(|(_, it)| it.sha256 != own.sha256)
-        {
-            warnings.push(format!(
-                "The arms {other} and {label} import different copies of {}: {theirs} and {own}.",
-                own.name
-            ));
-        }
-    }
-    warnings
+    engines::warnings(&labels.zip(manifest.arms.clone()).collect::<Vec<_>>())
 }
 
 /// What is known before any sample runs.

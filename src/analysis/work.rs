@@ -1,7 +1,8 @@
 //! Whether two cells did the same work.
 
 use super::cells::Cell;
-use crate::sweep::judge::assess::cut_short;
+use crate::archive::plan::ArmPlan;
+use crate::util::units;
 use crate::util::units::{count, tokens};
 
 /// A start token and a chat template add no more than this to a prompt.
@@ -29,4 +30,19 @@ pub fn difference(own: &Cell, other: &Cell) -> Option<String> {
 /// Some servers count the token that ends a text, and some do not.
 pub fn decoded_otherwise(tokens: usize, other: usize) -> bool {
     tokens.abs_diff(other) > 1
+}
+
+/// Why `counted` tokens are not the prompt of `sent`, if they are not.
+pub fn cut_short(arm: &ArmPlan, sent: usize, counted: usize) -> Option<String> {
+    // Text that is cut at a token may encode a little differently, and later requests open with
+    // words of their own.
+    let slack = 2 + sent / 200 + if arm.requests() > 1 { 12 } else { 0 };
+    (counted + slack < sent || counted == 0).then(|| {
+        format!(
+            "the prompt was cut short: it counted {} of {}. Raise the arm's context or, if it has \
+             another tokenizer, name its `model` in the plan",
+            units::count(counted),
+            units::tokens(sent)
+        )
+    })
 }

@@ -1,6 +1,7 @@
 //! A built-in arm's settings, as they are stored and as the engines take them.
 
 use serde::{Deserialize, Serialize};
+use strum::{VariantArray, VariantNames};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Builtin {
@@ -23,8 +24,9 @@ pub struct Strategy {
     pub logits: Option<Logits>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, VariantArray, VariantNames)]
 #[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
 pub enum ArmKind {
     /// The whole prompt as one block of the scan. With no scan, attention holds its scores.
     Quadratic,
@@ -36,8 +38,11 @@ pub enum ArmKind {
     ChunkedLazy,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, VariantArray, VariantNames,
+)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum Scores {
     /// All at once, as [heads, L, L].
     Held,
@@ -45,8 +50,11 @@ pub enum Scores {
     Tiled,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, VariantArray, VariantNames,
+)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum Logits {
     /// Of every position that is fed at once.
     All,
@@ -54,8 +62,9 @@ pub enum Logits {
     Last,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, VariantArray, VariantNames)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum EngineKind {
     Cpu,
     Mlx,
@@ -73,9 +82,11 @@ pub enum EngineKind {
     Ord,
     Serialize,
     Deserialize,
-    clap::ValueEnum,
+    VariantArray,
+    VariantNames,
 )]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum Dtype {
     #[default]
     F32,

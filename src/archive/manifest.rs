@@ -147,7 +147,7 @@ pub struct Revision {
     pub diff_sha256: Option<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct LibraryCopy {
     pub name: String,
     pub folder: String,

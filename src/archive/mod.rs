@@ -4,6 +4,7 @@
 
 pub mod builtin;
 pub mod checksums;
+pub mod device;
 pub mod key;
 pub mod log;
 pub mod manifest;

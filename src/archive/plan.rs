@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::builtin::Builtin;
+use super::builtin::{Builtin, Strategy};
 use super::key::{self, CONCURRENCY, CellKey, GENERATE, Parameters, Slot};
 
 /// Each is a few tokens past a chunk boundary, where a broken carry shows most.
@@ -203,6 +203,24 @@ impl ArmPlan {
             Runner::Builtin(builtin) => Some(builtin),
             _ => None,
         }
+    }
+
+    /// Whether its load holds nothing but the weights, and it has no work to do at its exit.
+    pub fn loads_only_weights(&self) -> bool {
+        self.builtin().is_some()
+    }
+
+    /// Whether every repetition must give the same bits.
+    pub fn is_deterministic(&self) -> bool {
+        self.builtin().is_some()
+    }
+
+    pub fn has_marker_rules(&self) -> bool {
+        self.builtin().is_some() || !self.require.is_empty() || !self.forbid.is_empty()
+    }
+
+    pub fn strategy(&self) -> Option<Strategy> {
+        Some(self.builtin()?.strategy)
     }
 
     pub fn server(&self) -> Option<&Server> {

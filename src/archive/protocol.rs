@@ -77,7 +77,7 @@ pub struct PeakBlock {
 pub struct EngineFacts {
     pub name: String,
     pub version: String,
-    pub device: String,
+    pub device: super::device::DeviceName,
     pub memory_limit_bytes: Option<u64>,
     pub cache_limit_bytes: Option<u64>,
     /// Metal's recommended working set.

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::device::Device;
 use super::key::CellKey;
 use super::protocol::EngineFacts;
 
@@ -146,14 +147,18 @@ impl Trace {
         self.allocator_bytes() + self.margin_bytes
     }
 
+    pub fn device(&self) -> Device {
+        self.engine.device.kind
+    }
+
     /// Whether its buffers are in a GPU's own memory, and so no part of the process.
-    pub fn is_apart_from_the_host(&self) -> bool {
-        self.engine.device.contains("CUDA")
+    pub fn is_on_a_discrete_gpu(&self) -> bool {
+        self.device() == Device::Cuda
     }
 
     /// The peak of the memory that holds its buffers: the process's, or the GPU's.
     pub fn predicted_bytes(&self) -> u64 {
-        let runtime_bytes = if self.is_apart_from_the_host() { 0 } else { self.runtime_bytes };
+        let runtime_bytes = if self.is_on_a_discrete_gpu() { 0 } else { self.runtime_bytes };
         (self.allocator_bytes() + runtime_bytes).saturating_sub(self.untouched_bytes)
     }
 

@@ -2,13 +2,15 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use super::{command_to_repeat, parse_percent, print, print_json};
+use super::command_to_repeat;
+use super::flags::ExtentArgs;
+use super::flags::parse_percent;
+use super::output::print_answer;
 use crate::analysis::Verdict;
 use crate::archive::writer;
 use crate::report::document::one_line;
-use crate::report::{self, terminal};
+use crate::report::{self};
 use crate::sweep::bisect::{NotSettled, Search, page};
-use crate::sweep::flags::Extent;
 use crate::sweep::plan_file;
 use crate::util::console::note;
 use crate::util::{files, interrupt};
@@ -19,25 +21,25 @@ use crate::util::{files, interrupt};
 Example:
   ssd-bench bisect plan.toml --good v1.2 --bad main
 
-To go on after Ctrl-C, repeat the command.")]
+To resume after Ctrl-C, repeat the command.")]
 pub struct Args {
     /// A plan in the repository, with an arm that runs {checkout}
     #[arg(value_name = "PLAN.toml")]
     plan: PathBuf,
+    /// A revision without the regression
     #[arg(long, value_name = "REV")]
     good: String,
+    /// A later revision that has it
     #[arg(long, value_name = "REV")]
     bad: String,
+    /// The rise in memory that counts as a regression
     #[arg(long, value_name = "PERCENT", value_parser = parse_percent, default_value = "5%")]
     fail_above: f64,
     #[command(flatten)]
-    extent: Extent,
+    extent: ExtentArgs,
     /// Where the archives and the plot go [default: a folder in the user's cache]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
-    /// A search always goes on from what --out holds, so this changes nothing
-    #[arg(long, hide = true)]
-    resume: bool,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -81,11 +83,7 @@ pub fn run(args: Args) -> Result<Verdict> {
     for (name, text) in report::render_document(&document, "bisect")? {
         files::replace(&out.join(name), text)?;
     }
-    if args.json {
-        print_json(&found)?
-    } else {
-        print(&terminal::render(&document.blocks))?
-    }
+    print_answer(&document, &found, args.json)?;
     note(&format!("The plot and the archives are in {} (open bisect.html)", out.display()));
     Ok(Verdict::of(found.first_bad.is_some()))
 }

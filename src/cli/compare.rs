@@ -3,20 +3,23 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
-use super::{parse_percent, print, print_json};
+use super::flags::parse_percent;
+use super::output::print_answer;
 use crate::analysis::Verdict;
 use crate::analysis::compare::{Comparison, Side};
 use crate::archive::{Archive, writer};
 use crate::audit;
-use crate::report::{self, compare, terminal};
+use crate::report::{self, compare};
 use crate::util::console::note;
 use crate::util::files;
 
-/// Set two archives side by side
+/// Compare two archives, and optionally fail on a regression
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  ssd-bench compare main branch --fail-above 5%")]
 pub struct Args {
+    /// The baseline's archive
     old: PathBuf,
+    /// The archive to compare with it
     new: PathBuf,
     /// Exit 1 if the work's or the load's memory rose by more than this, a growth class got worse, a
     /// cell no longer runs, an output changed or a server began to grow, or if the samples do not settle that
@@ -38,11 +41,7 @@ pub fn run(args: Args) -> Result<Verdict> {
     let (old, new) = (Side::of(&old), Side::of(&new));
     let comparison = Comparison::of(&old, &new, args.fail_above);
     let document = compare::document(&old, &new, &comparison, args.fail_above);
-    if args.json {
-        print_json(&comparison)?
-    } else {
-        print(&terminal::render(&document.blocks))?
-    }
+    print_answer(&document, &comparison, args.json)?;
     fs::create_dir_all(&args.out)
         .with_context(|| format!("cannot create {out}: choose another --out"))?;
     for (name, text) in report::render_document(&document, "compare")? {

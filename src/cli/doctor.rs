@@ -1,10 +1,9 @@
 use anyhow::Result;
 
-use super::{print, print_json};
+use super::output::{print, print_json};
 use crate::analysis::Verdict;
 use crate::analysis::setting::describe_host;
 use crate::archive::manifest::shell_line;
-use crate::engines::Shared;
 use crate::engines::python::environment;
 use crate::report::document::{Block, Table, or_absent};
 use crate::report::{terminal, verdict_line};
@@ -18,20 +17,15 @@ pub struct Args {
     /// The arms whose predictions to check [default: the built-in ones, and mlx-lm on Metal]
     #[arg(long, value_delimiter = ',')]
     arms: Vec<String>,
-    /// The interpreter of the transformers and mlx-lm arms [default: auto-detect, or create an environment]
-    #[arg(long, value_name = "PATH")]
-    python: Option<String>,
-    /// Never install an engine that is missing
-    #[arg(long, env = "SSD_BENCH_NO_INSTALL", value_parser = clap::builder::FalseyValueParser::new())]
-    no_install: bool,
+    #[command(flatten)]
+    python: super::flags::PythonArgs,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
 }
 
 pub fn run(args: Args) -> Result<Verdict> {
-    let shared = Shared { python: args.python, no_install: args.no_install, ..Shared::default() };
-    let diagnosis = doctor::examine(&args.arms, shared)?;
+    let diagnosis = doctor::examine(&args.arms, args.python.get())?;
     let verdict = Verdict::of(diagnosis.is_sound());
     let environments = environment::all()?;
     if args.json {

@@ -1,7 +1,7 @@
 use anyhow::Result;
 use serde_json::json;
 
-use super::{print, print_json};
+use super::output::{print, print_json};
 use crate::analysis::Verdict;
 use crate::report::document::{Block, Table};
 use crate::report::terminal;

@@ -2,7 +2,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 
-use super::print_summary;
+use super::output::print_summary;
 use crate::analysis::{Summary, Verdict};
 use crate::archive::{Archive, merge, writer};
 use crate::audit;

@@ -4,32 +4,24 @@ mod audit;
 mod bisect;
 mod compare;
 mod doctor;
-mod dry;
 mod estimate;
 mod explain;
 mod fit;
+mod flags;
 mod machines;
 mod merge;
+mod output;
 mod prefill;
 mod report;
 mod sweep;
 mod synth;
 mod verify;
 
-use std::io::Write;
-use std::path::Path;
-
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
-use serde::Serialize;
 
-use crate::analysis::{Summary, Verdict};
-use crate::archive::Archive;
-use crate::model::encoding::BITS;
-use crate::report::document::Document;
-use crate::report::html;
-use crate::util::console::note;
-use crate::util::files;
+use crate::analysis::Verdict;
+use output::print;
 
 /// Measure, archive and audit what prefill costs in memory
 #[derive(Parser)]
@@ -45,7 +37,7 @@ Examples:
   ssd-bench explain --model org/name --arms transformers --tokens 1k,2k,4k
   ssd-bench estimate --model nemotron-3-nano-30b-a3b --bits 4 --budget 48GiB
 
-Exit status: 0 the evidence holds, 1 it does not, 2 bad usage or input."
+Exit status: 0 success, 1 a check failed, 2 bad usage or input."
 )]
 struct Cli {
     #[command(subcommand)]
@@ -99,43 +91,6 @@ pub fn run() -> Result<Verdict> {
     }
 }
 
-/// A line of results. A reader that has gone, as `head` does, is no error.
-fn print(text: &str) -> Result<()> {
-    match writeln!(std::io::stdout(), "{text}") {
-        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
-            Err(anyhow::Error::new(error).context("cannot write to stdout"))
-        }
-        _ => Ok(()),
-    }
-}
-
-fn print_json(value: &impl Serialize) -> Result<()> {
-    print(&serde_json::to_string(value)?)
-}
-
-/// Writes `name`.html and `name`.json into `out`.
-fn write_page(out: &Path, name: &str, document: &Document, json: &impl Serialize) -> Result<()> {
-    std::fs::create_dir_all(out).with_context(|| format!("cannot create {}", out.display()))?;
-    let page = out.join(name).with_extension("html");
-    files::replace(&page, html::render(document)?)?;
-    files::replace(&page.with_extension("json"), serde_json::to_string_pretty(json)? + "\n")?;
-    note(&format!("The page is {}", page.display()));
-    Ok(())
-}
-
-/// The summary of an archive that has just been written.
-fn print_summary(archive: &Archive, summary: &Summary, json: bool) -> Result<()> {
-    let folder = archive.folder.display();
-    if json {
-        note(&format!("Archive: {folder}"));
-        return print_json(summary);
-    }
-    print(&format!(
-        "{}\nArchive: {folder} (open report.html)",
-        crate::report::for_terminal(&archive.manifest, summary)
-    ))
-}
-
 /// This command line, without the flags that only say where it writes.
 fn command_to_repeat() -> Vec<String> {
     let mut words = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned());
@@ -149,20 +104,4 @@ fn command_to_repeat() -> Vec<String> {
         }
     }
     command
-}
-
-fn parse_percent(text: &str) -> Result<f64, &'static str> {
-    let percent = text.trim().trim_end_matches('%').trim().parse::<f64>().ok();
-    percent.filter(|it| it.is_finite() && *it >= 0.0).map(|it| it / 100.0).ok_or("write it like 5%")
-}
-
-fn parse_bits(text: &str) -> Result<usize, String> {
-    text.parse()
-        .ok()
-        .filter(|bits| BITS.contains(bits))
-        .ok_or(format!("it must be one of {BITS:?}"))
-}
-
-fn parse_group_size(text: &str) -> Result<usize, &'static str> {
-    text.parse().ok().filter(|size| [32, 64, 128].contains(size)).ok_or("it must be 32, 64 or 128")
 }

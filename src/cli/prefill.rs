@@ -1,16 +1,18 @@
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 
-use super::{print, print_json};
+use super::flags::{TuningArgs, parse_model};
+use super::output::{print, print_json};
 use crate::analysis::Verdict;
 use crate::archive::plan::DEFAULT_GENERATE;
 use crate::archive::protocol::{Line, Outcome};
-use crate::engines::builtin::{BuiltinArm, Tuning};
+use crate::engines::builtin::BuiltinArm;
 use crate::engines::spec::Spec;
 use crate::model::Checkpoint;
+use crate::model::ModelRef;
 use crate::model::prompt;
-use crate::model::source::{self, DEMO, Need};
+use crate::model::source::Need;
 use crate::report::document::{Table, or_absent};
 use crate::report::terminal;
 use crate::runtime::worker::{self, Job, NonFiniteLogits};
@@ -25,8 +27,8 @@ Examples:
   ssd-bench prefill --arm streamed --token-ids ids.json --split 100 --logits --json")]
 pub struct Args {
     /// A folder, a hub id (org/name[@revision]) or `demo`
-    #[arg(long, default_value = DEMO)]
-    model: String,
+    #[arg(long, default_value = "demo", value_parser = parse_model)]
+    model: ModelRef,
     /// quadratic, chunked, streamed or chunked-lazy, with any options: chunked:scores=held
     #[arg(long, value_parser = Spec::parse)]
     arm: Spec,
@@ -40,7 +42,7 @@ pub struct Args {
     #[arg(long, value_name = "FILE", conflicts_with = "token_ids")]
     prompt_file: Option<PathBuf>,
     #[command(flatten)]
-    tuning: Tuning,
+    tuning: TuningArgs,
     /// Prefill N tokens, then continue with the rest from the cache
     #[arg(long, value_name = "N")]
     split: Option<usize>,
@@ -50,10 +52,7 @@ pub struct Args {
     /// Also print the last position's logits
     #[arg(long)]
     logits: bool,
-    /// The top token of each position that the head runs on
-    #[arg(long, hide = true)]
-    top_tokens: bool,
-    /// For scripts/measure_bf16.py: write the logits of those positions to this file, as f32
+    /// For scripts/measure_bf16.py: write the logits of each position that the head runs on to this file, as f32
     #[arg(long, hide = true)]
     logits_file: Option<PathBuf>,
     /// Print markers and phases as JSON lines, and last the result
@@ -67,9 +66,9 @@ pub fn run(args: Args) -> Result<Verdict> {
         "--generate is past the limit of {}",
         limits::GENERATE
     );
-    let arm = BuiltinArm::new(&args.arm, args.tuning)?;
+    let arm = BuiltinArm::new(&args.arm, args.tuning.get())?;
     arm.tuning.engine.unwrap_or_default().facts()?;
-    let folder = source::locate(&args.model, Path::new("."), Need::Runnable)?.folder;
+    let folder = args.model.locate(Need::Runnable)?.folder;
     let checkpoint = Checkpoint::open(&folder)?;
     let builtin = arm.resolve(&checkpoint.architecture)?;
     let ids = token_ids(&args, folder, &checkpoint)?;
@@ -82,7 +81,6 @@ pub fn run(args: Args) -> Result<Verdict> {
         ids: &ids,
         split,
         generate: args.generate,
-        top_tokens: args.top_tokens,
         logits_file: args.logits_file.as_deref(),
     };
     let mut outcome =

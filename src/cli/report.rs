@@ -2,7 +2,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use super::{print, print_json};
+use super::output::{print, print_json};
 use crate::analysis::{Summary, Verdict};
 use crate::archive::writer::Lock;
 use crate::archive::{Archive, VERSION};
@@ -18,7 +18,7 @@ pub struct Args {
     #[arg(value_name = "DIR")]
     archive: PathBuf,
     /// Print the memory figures for this service, and write nothing
-    #[arg(long, value_enum, ignore_case = true, value_name = "SERVICE")]
+    #[arg(long, value_parser = super::flags::choice::<export::Service>(), ignore_case = true, value_name = "SERVICE")]
     export: Option<export::Service>,
     /// Print summary.json as one line
     #[arg(long)]

@@ -3,12 +3,15 @@ use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
 
-use super::{command_to_repeat, print_summary};
+use super::command_to_repeat;
+use super::flags::{ExtentArgs, SharedArgs, parse_model};
+use super::output::print_summary;
 use crate::analysis::{Summary, Verdict, warnings};
 use crate::archive::writer;
+use crate::model::ModelRef;
 use crate::report;
-use crate::sweep::flags::Flags;
-use crate::sweep::{self, Progress, Sweep};
+use crate::sweep::settings::Settings;
+use crate::sweep::{self, Progress, Sweep, parameters, plan_file, shards};
 use crate::util::console::note;
 use crate::util::interrupt;
 
@@ -22,8 +25,34 @@ Examples:
   ssd-bench sweep --arms 'streamed:window={step}' --parameter step=256,512
   ssd-bench sweep plan.toml --out evidence --resume")]
 pub struct Args {
+    /// A plan file with arms of your own. Flags override its keys
+    #[arg(value_name = "PLAN.toml")]
+    plan: Option<PathBuf>,
+    /// A folder, a .gguf, a hub id (org/name[@revision][:quantization]) or `demo` [default: demo]
+    #[arg(long, value_parser = parse_model)]
+    model: Option<ModelRef>,
+    /// The arms, the baseline first [default: llama.cpp for a GGUF, else quadratic,chunked,streamed]
+    #[arg(long, value_delimiter = ',')]
+    arms: Vec<String>,
     #[command(flatten)]
-    flags: Flags,
+    extent: ExtentArgs,
+    /// Cut the prompts from this text
+    #[arg(long, value_name = "FILE")]
+    prompt_file: Option<PathBuf>,
+    #[command(flatten)]
+    shared: SharedArgs,
+    /// Run each arm that uses {NAME} once for each value: step=256,512
+    #[arg(long, value_name = "NAME=LIST", value_parser = parameters::parse)]
+    parameter: Vec<(String, Vec<serde_json::Value>)>,
+    /// The revision of each arm that runs {checkout} and has no `rev`. `.` is the working tree
+    #[arg(long, value_name = "REV")]
+    rev: Option<String>,
+    /// Also trace each cell, apart from its samples, and report the buffers at its peak
+    #[arg(long)]
+    explain: bool,
+    /// Run only the Ith of N parts of the plan, for `merge` to join
+    #[arg(long, value_name = "I/N", value_parser = shards::parse)]
+    shard: Option<(usize, usize)>,
     /// The archive's folder [default: sweeps/TIME]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
@@ -42,7 +71,18 @@ pub fn run(args: Args) -> Result<Verdict> {
     );
     let out = args.out.unwrap_or_else(default_folder);
     let resuming = writer::holds_archive(&out, args.resume)?;
-    let settings = args.flags.settings()?;
+    let flags = Settings {
+        model: args.model,
+        prompt_file: args.prompt_file,
+        shared: args.shared.get(),
+        parameters: args.parameter.into_iter().collect(),
+        explain: args.explain,
+        shard: args.shard,
+        ..args.extent.settings()
+    };
+    let plan = args.plan.map(|path| plan_file::read(&path, &flags.parameters)).transpose()?;
+    let mut settings = flags.over(plan.unwrap_or_default(), &args.arms)?;
+    args.rev.iter().try_for_each(|name| settings.supply_revision(name))?;
     // A build runs in a process group of its own, which must be ended too.
     if settings.arms.iter().any(|arm| arm.revision.is_some()) {
         interrupt::catch()?;

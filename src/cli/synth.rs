@@ -2,10 +2,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 
-use super::{parse_bits, parse_group_size, print};
+use super::flags::{parse_bits, parse_group_size};
+use super::output::print;
 use crate::analysis::Verdict;
 use crate::archive::writer;
-use crate::model::{presets, source, synth};
+use crate::model::{ModelRef, presets, synth};
 use crate::util::{interrupt, units};
 
 /// Write a checkpoint of synthetic weights in a real model's shape and format
@@ -23,7 +24,7 @@ pub struct Args {
     /// Quantize to N bits, as mlx-lm does
     #[arg(long, value_name = "N", value_parser = parse_bits)]
     bits: Option<usize>,
-    /// The weights that share a scale [default: 64]
+    /// The quantization group size [default: 64]
     #[arg(long, value_name = "N", value_parser = parse_group_size, requires = "bits")]
     group_size: Option<usize>,
     /// Keep only the first N layers
@@ -36,9 +37,11 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<Verdict> {
     writer::refuse_archives(&args.out)?;
-    let known = Path::new(&args.shape).exists() || presets::config(&args.shape).is_some();
-    ensure!(known, "{} is neither a file nor a preset ({})", args.shape, presets::NAMES.join(", "));
-    let config = source::config(&args.shape)?
+    let model = ModelRef::parse(&args.shape);
+    let known = model.is_only_a_shape() || Path::new(&args.shape).exists();
+    ensure!(known, "{model} is neither a file nor a preset ({})", presets::NAMES.join(", "));
+    let config = model
+        .config()?
         .reshaped(args.layers, args.bits.map(|bits| synth::Packing::new(bits, args.group_size)))?;
     interrupt::catch()?;
     let bytes = synth::write(config, args.seed, &args.out)?;

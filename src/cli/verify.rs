@@ -3,7 +3,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use serde_json::json;
 
-use super::{print, print_json};
+use super::output::{print, print_json};
 use crate::analysis::Verdict;
 use crate::engines::Shared;
 use crate::engines::builtin::Tuning;
@@ -18,7 +18,7 @@ use crate::sweep::settings::Settings;
 use crate::sweep::setup::Setup;
 use crate::verify;
 
-/// Hold every arm against a token-by-token recurrence in f64
+/// Check a scan or an engine against an f64 reference
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -26,23 +26,19 @@ Examples:
   ssd-bench verify --model demo
   ssd-bench verify --arms transformers:version=5.27.1,transformers:version=5.12.1")]
 pub struct Args {
-    /// Hold this plan's arms against the reference, through the whole model
+    /// Check this plan's arms against the reference, through the whole model
     #[arg(value_name = "PLAN.toml")]
     plan: Option<PathBuf>,
     /// Also run the four core cases through this whole model
     #[arg(long)]
     model: Option<String>,
-    /// The arms to hold against the reference, through the whole model [default: the built-in ones]
+    /// The arms to check against the reference, through the whole model [default: the built-in ones]
     #[arg(long, value_delimiter = ',')]
     arms: Vec<String>,
-    /// The interpreter of the transformers and mlx-lm arms [default: one that has the engine, else one that is made]
-    #[arg(long, value_name = "PATH")]
-    python: Option<String>,
-    /// Never install an engine that is missing
-    #[arg(long, env = "SSD_BENCH_NO_INSTALL", value_parser = clap::builder::FalseyValueParser::new())]
-    no_install: bool,
+    #[command(flatten)]
+    python: super::flags::PythonArgs,
     /// [default: mlx in a build that has it, else cpu]
-    #[arg(long, value_enum, ignore_case = true)]
+    #[arg(long, value_parser = super::flags::choice::<EngineKind>(), ignore_case = true)]
     engine: Option<EngineKind>,
     /// Print one JSON object
     #[arg(long)]
@@ -64,16 +60,14 @@ pub fn run(args: Args) -> Result<Verdict> {
             ),
         };
         let flags = Settings {
-            model: args.model.map(|model| (model, ".".into())),
+            model: args.model.as_deref().map(crate::model::ModelRef::parse),
             shared: Shared {
                 tuning: Tuning {
                     engine: args.engine,
                     dtype: Some(Dtype::F32),
                     ..Tuning::default()
                 },
-                python: args.python,
-                no_install: args.no_install,
-                ..Shared::default()
+                ..args.python.get()
             },
             ..Settings::default()
         };

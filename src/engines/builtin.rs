@@ -1,11 +1,13 @@
 //! The built-in arms, which run a model in our own engines.
 
+use std::sync::Arc;
+
 use anyhow::{Result, ensure};
 
 use super::remedy::{CHUNKED_SCAN, Remedy, Symptom};
 use super::spec::Spec;
 use super::subject::Subject;
-use super::{Arm, Place, Shared};
+use super::{Engine, Explain, Measure, Options, Place, Shared, Tracer, Usage};
 use crate::archive::manifest::ArmFacts;
 use crate::archive::plan::{ArmPlan, Runner};
 use crate::archive::stored_name;
@@ -21,22 +23,12 @@ use crate::util::spelling::choice;
 use crate::util::units;
 
 /// How built-in arms compute. An arm's own settings outrank the sweep's.
-#[derive(Clone, Copy, Debug, Default, PartialEq, clap::Args)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Tuning {
-    /// What computes the built-in arms [default: mlx in a build that has it, else cpu]
-    #[arg(long, value_enum, ignore_case = true)]
     pub engine: Option<EngineKind>,
-    /// The type to compute in [default: f32 on cpu, the checkpoint's on mlx]
-    #[arg(long, value_enum, ignore_case = true)]
     pub dtype: Option<Dtype>,
-    /// Tokens in a chunk of the scan [default: the checkpoint's]
-    #[arg(long, value_name = "N", value_parser = units::parse_tokens)]
     pub chunk_size: Option<usize>,
-    /// Tokens that `streamed` feeds the model at once [default: 512]
-    #[arg(long, value_name = "N", value_parser = units::parse_tokens)]
     pub window: Option<usize>,
-    /// The most that MLX keeps in its buffer cache [default: MLX's own]
-    #[arg(long, value_name = "SIZE", value_parser = units::parse_size)]
     pub cache_limit: Option<u64>,
 }
 
@@ -52,6 +44,7 @@ impl Tuning {
     }
 }
 
+/// A built-in arm's options.
 #[derive(Clone)]
 pub struct BuiltinArm {
     spec: Spec,
@@ -61,7 +54,12 @@ pub struct BuiltinArm {
     logits: Option<Logits>,
 }
 
-pub fn read(spec: &Spec, shared: &Shared) -> Result<Box<dyn Arm>> {
+struct Located {
+    arm: BuiltinArm,
+    threads: usize,
+}
+
+pub fn parse(spec: &Spec, shared: &Shared) -> Result<Box<dyn Options>> {
     shared.load.refuse()?;
     Ok(Box::new(BuiltinArm::new(spec, shared.tuning)?))
 }
@@ -96,7 +94,7 @@ impl BuiltinArm {
             spec.name
         );
         Ok(Self {
-            spec: spec.clone().or("window", shared.window.filter(|_| has_window)),
+            spec: spec.clone(),
             kind,
             tuning: own.or(shared),
             scores: spec.get("scores", |text| choice(text, "a way to treat scores"))?,
@@ -148,36 +146,53 @@ impl BuiltinArm {
     }
 }
 
-impl Arm for BuiltinArm {
-    fn spec(&self) -> Option<&Spec> {
-        Some(&self.spec)
-    }
-
-    fn need(&self) -> Option<Need> {
-        Some(Need::Runnable)
-    }
-
-    fn find_engine(&mut self, _: &Place, will_run: bool) -> Result<ArmFacts> {
+impl Options for BuiltinArm {
+    fn locate(&self, place: &Place, usage: Usage) -> Result<Engine> {
         let engine = self.tuning.engine.unwrap_or_default();
-        // A dry run needs no engine, and is held to this host's limits only where it has one.
+        // A dry run needs no engine, and has this host's limits only where there is one.
         let facts = match engine.facts_in(engine.activations(self.tuning.dtype, Dtype::F32)?) {
-            Err(error) if will_run => return Err(error),
-            facts => facts.ok(),
+            Err(error) if usage == Usage::Samples => return Err(error),
+            facts => ArmFacts { engine: facts.ok(), ..ArmFacts::default() },
         };
-        Ok(ArmFacts { engine: facts, ..ArmFacts::default() })
+        let threads = cpu::threads(place.env.get(cpu::THREADS_VARIABLE));
+        let located = Arc::new(Located { arm: self.clone(), threads });
+        Ok(Engine {
+            facts,
+            options: Arc::new(self.clone()),
+            sampler: located.clone(),
+            tracer: located,
+            advisor: None,
+        })
+    }
+
+    fn spec(&self) -> Spec {
+        self.spec
+            .clone()
+            .or("window", self.tuning.window.filter(|_| self.kind == ArmKind::Streamed))
+    }
+}
+
+impl Measure for Located {
+    fn need(&self) -> Need {
+        Need::Runnable
     }
 
     fn fill_plan(&self, plan: &mut ArmPlan, subject: &Subject) -> Result<()> {
-        let builtin = self.resolve(&subject.checkpoint()?.architecture)?;
-        plan.runner = Runner::Builtin(builtin);
+        plan.runner = Runner::Builtin(self.arm.resolve(&subject.checkpoint()?.architecture)?);
         Ok(())
     }
+}
 
-    fn dry_runs<'a>(&self, subject: &'a Subject, place: &Place) -> Result<DryRuns<'a>> {
+impl Tracer for Located {
+    fn stride(&self) -> Option<usize> {
+        None
+    }
+
+    fn dry_runs<'a>(&self, subject: &'a Subject) -> Result<DryRuns<'a>> {
         let checkpoint = subject.checkpoint()?;
-        let (mut arm, supposing) = (self.clone(), subject.supposing);
-        if supposing.is_a_machine {
-            let suited = if supposing.device == Some(Device::Metal) {
+        let (mut arm, overrides) = (self.arm.clone(), subject.overrides);
+        if overrides.is_a_machine {
+            let suited = if overrides.device == Some(Device::Metal) {
                 EngineKind::Mlx
             } else {
                 EngineKind::Cpu
@@ -185,7 +200,7 @@ impl Arm for BuiltinArm {
             arm.tuning.engine.get_or_insert(suited);
         }
         let builtin = arm.resolve(&checkpoint.architecture)?;
-        let device = supposing.device.unwrap_or(builtin.engine.device());
+        let device = overrides.device.unwrap_or(builtin.engine.device());
         ensure!(
             device != Device::Cuda,
             "the built-in arms do not run on CUDA: add --arms transformers"
@@ -194,20 +209,16 @@ impl Arm for BuiltinArm {
             device == Device::Cpu || builtin.engine == EngineKind::Mlx,
             "--device metal needs --engine mlx"
         );
-        let threads = cpu::threads(place.env.get(cpu::THREADS_VARIABLE));
-        let dry_run = DryRun {
-            checkpoint,
-            builtin,
-            device,
-            chip: supposing.chip.unwrap_or_default(),
-            threads,
-        };
-        let remarks = self.idle_settings(&builtin, &checkpoint.architecture);
+        let (chip, threads) = (overrides.chip.unwrap_or_default(), self.threads);
+        let dry_run = DryRun { checkpoint, builtin, device, chip, threads };
+        let remarks = arm.idle_settings(&builtin, &checkpoint.architecture);
         Ok(Box::new(move |workload| {
             Ok(Trace { remarks: remarks.clone(), ..dry_run.trace(workload)? })
         }))
     }
+}
 
+impl Explain for BuiltinArm {
     fn method(&self, trace: &Trace) -> String {
         let method = match self.is_calibrated(trace) {
             true => "the ledger of a dry run, which is checked against the allocator's own count",
@@ -220,19 +231,23 @@ impl Arm for BuiltinArm {
     }
 
     fn is_calibrated(&self, trace: &Trace) -> bool {
-        trace.engine.device != Device::Metal.name()
+        trace.device() != Device::Metal
     }
 
     fn remedy(&self, symptom: &Symptom) -> Option<Remedy> {
         let named = |name: &str| Spec { name: name.into(), ..self.spec.clone() };
         let holds_scores =
             symptom.place.trim() == "attention scores" && self.scores == Some(Scores::Held);
-        symptom.fewer_logits(&self.spec).or_else(|| match self.kind {
+        symptom.fewer_logits(&self.spec, self.logits).or_else(|| match self.kind {
             _ if symptom.is_attention_scores() || holds_scores => {
                 Remedy::new("attention in tiles", self.spec.with("scores", "tiled"))
             }
             ArmKind::Quadratic if symptom.is_square => Remedy::new(CHUNKED_SCAN, named("chunked")),
-            ArmKind::Streamed => symptom.smaller_step(&self.spec, "window", DEFAULT_WINDOW),
+            ArmKind::Streamed => symptom.smaller_step(
+                &self.spec,
+                "window",
+                self.tuning.window.unwrap_or(DEFAULT_WINDOW),
+            ),
             _ => Remedy::new("feeding the model one window at a time", named("streamed")),
         })
     }

@@ -1,4 +1,7 @@
-//! What an arm is. Nothing outside this folder asks which engine an arm runs.
+//! Everything that can be an arm. Nothing outside this folder asks which engine an arm runs.
+//!
+//! An arm's text is parsed into typed `Options`, which locate an `Engine`. An engine can measure
+//! and trace, and may advise on its own command.
 
 pub mod builtin;
 pub mod llama_cpp;
@@ -7,6 +10,7 @@ mod mlx_lm;
 pub mod own;
 pub mod python;
 pub mod remedy;
+pub mod shared;
 pub mod spec;
 pub mod subject;
 pub mod tier;
@@ -14,69 +18,132 @@ mod transformers;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::sync::Arc;
 
-use anyhow::{Result, bail, ensure};
-use clap::builder::RangedU64ValueParser;
+use anyhow::{Result, bail};
 
 use crate::archive::manifest::ArmFacts;
 use crate::archive::plan::ArmPlan;
-use crate::archive::trace::{Trace, TracedCell};
-use crate::model::gguf;
+use crate::archive::trace::Trace;
+use crate::model::ModelRef;
 use crate::model::prompt::Encoder;
 use crate::model::source::Need;
 use crate::trace::{DryRuns, Workload};
 use crate::util::spelling::position;
-use crate::util::{limits, units};
-use builtin::Tuning;
+use crate::util::units;
 use remedy::{Remedy, Symptom};
-use spec::Spec;
+pub use shared::{Load, Shared};
+pub use spec::{Arm, Spec};
 use subject::Subject;
 use tier::Tier;
 
-type Reader = fn(&Spec, &Shared) -> Result<Box<dyn Arm>>;
+type Parser = fn(&Spec, &Shared) -> Result<Box<dyn Options>>;
 
 /// Every arm that this tool provides.
-const PROVIDED: [(&str, Reader); 7] = [
-    ("quadratic", builtin::read),
-    ("chunked", builtin::read),
-    ("streamed", builtin::read),
-    ("chunked-lazy", builtin::read),
-    ("transformers", transformers::read),
-    (OF_SAFETENSORS, mlx_lm::read),
-    (OF_A_GGUF, llama_cpp::read),
+const PROVIDED: [(&str, Parser); 7] = [
+    ("quadratic", builtin::parse),
+    ("chunked", builtin::parse),
+    ("streamed", builtin::parse),
+    ("chunked-lazy", builtin::parse),
+    ("transformers", python::parse::<transformers::Transformers>),
+    (SAFETENSORS_ENGINE, python::parse::<mlx_lm::MlxLm>),
+    (GGUF_ENGINE, llama_cpp::parse),
 ];
-const OF_A_GGUF: &str = "llama.cpp";
-const OF_SAFETENSORS: &str = "mlx-lm";
+const GGUF_ENGINE: &str = "llama.cpp";
+const SAFETENSORS_ENGINE: &str = "mlx-lm";
 /// The engines that `fit` has commands for, each with the options that a user may give it. `fit`
 /// chooses the others itself, or the engine's command has no flag for them.
 const ADVISED: [(&str, &[&str]); 2] = [
-    (OF_SAFETENSORS, &["version", "mlx", "python", "trust_remote_code"]),
-    (OF_A_GGUF, &["bin", "attention", "swa_full"]),
+    (SAFETENSORS_ENGINE, &["version", "mlx", "python", "trust_remote_code"]),
+    (GGUF_ENGINE, &["bin", "attention", "swa_full"]),
 ];
 
-/// The name of the engine in a `spec` that `fit` can start from.
-pub fn advised(spec: &Spec) -> Result<&'static str> {
-    let (name, keys) = ADVISED[position(&spec.name, "an engine of fit", &ADVISED.map(|it| it.0))?];
-    if let Some((key, _)) = spec.options.iter().find(|(key, _)| !keys.contains(&key.as_str())) {
-        bail!(
-            "`fit` chooses the settings of {name}, and takes only its options {}: drop `{key}`, or ask `estimate --arms {spec}`",
-            units::listed(keys.iter().map(ToString::to_string))
-        );
+/// What an arm's options say about a trace. It needs no engine, so it serves old archives too.
+pub trait Explain: Send + Sync {
+    /// How the trace was made, how that was checked, and what it leaves out.
+    fn method(&self, trace: &Trace) -> String;
+
+    /// Whether tests show that its predicted process peak is never below a measured one.
+    fn is_calibrated(&self, _trace: &Trace) -> bool {
+        false
     }
-    Ok(name)
+
+    fn remedy(&self, symptom: &Symptom) -> Option<Remedy>;
+
+    /// The remedy for a peak that is mostly the KV cache.
+    fn smaller_cache(&self) -> Option<Remedy> {
+        None
+    }
 }
 
-/// The one of those that loads this model.
-pub fn advised_for(model: &str) -> &'static str {
-    if gguf::is_named_by(model) { OF_A_GGUF } else { OF_SAFETENSORS }
+/// An arm's parsed options.
+pub trait Options: Explain {
+    /// Finds the engine, or says how to get it. This comes before any download of a model.
+    fn locate(&self, place: &Place, usage: Usage) -> Result<Engine>;
+
+    /// As an archive records it, with any shared setting that a remedy must know.
+    fn spec(&self) -> Spec;
 }
 
-/// The arms that run where none is named.
-pub fn by_default(model: Option<&str>) -> &'static [&'static str] {
-    match model.is_some_and(gguf::is_named_by) {
-        true => &[OF_A_GGUF],
-        false => &["quadratic", "chunked", "streamed"],
+/// What an engine is located for. Dry runs alone need less of it, and are cached between commands.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Usage {
+    Samples,
+    DryRuns,
+}
+
+/// An engine that has been found on this host, with an arm's options.
+#[derive(Clone)]
+pub struct Engine {
+    pub facts: ArmFacts,
+    pub options: Arc<dyn Options>,
+    pub sampler: Arc<dyn Measure>,
+    pub tracer: Arc<dyn Tracer>,
+    /// Absent for an engine that has no command of its own.
+    pub advisor: Option<Arc<dyn Advise>>,
+}
+
+/// How an engine's samples run.
+pub trait Measure: Send + Sync {
+    /// How much of the model its samples read.
+    fn need(&self) -> Need;
+
+    /// Fills in how a sample starts, and which markers it must print.
+    fn fill_plan(&self, plan: &mut ArmPlan, subject: &Subject) -> Result<()>;
+
+    /// Its own tokenizer, for a model that has no `tokenizer.json`.
+    fn encoder(&self, _subject: &Subject) -> Option<Encoder> {
+        None
     }
+
+    /// Whether a real run can be traced, and not only a dry run.
+    fn traces_real_runs(&self) -> bool {
+        false
+    }
+}
+
+/// How an engine is run on shapes alone.
+pub trait Tracer: Send + Sync {
+    fn dry_runs<'a>(&self, subject: &'a Subject) -> Result<DryRuns<'a>>;
+
+    /// The tokens by which its prefill or its cache advances, if that is fixed.
+    fn stride(&self) -> Option<usize>;
+}
+
+/// What `fit` needs of an engine.
+pub trait Advise: Send + Sync {
+    /// The settings to try, from the most to the least preferred.
+    fn tiers(&self, subject: &Subject, workload: Workload) -> Vec<Tier>;
+
+    /// The engine's own command for a `model` of this name, which needs what its `trace` does.
+    /// It fails where this copy of the engine has no flag for one of the arm's settings.
+    fn command(
+        &self,
+        model: &ModelRef,
+        subject: &Subject,
+        workload: Workload,
+        trace: &Trace,
+    ) -> Result<Vec<String>>;
 }
 
 /// The error for an engine's program that is not there, which `bisect` steps past.
@@ -84,59 +151,7 @@ pub fn by_default(model: Option<&str>) -> &'static [&'static str] {
 #[error("{0}")]
 pub struct NoEngine(String);
 
-/// What a command or a plan sets for all its arms. An arm's own options outrank it.
-#[derive(Clone, Default, clap::Args)]
-pub struct Shared {
-    #[command(flatten)]
-    pub tuning: Tuning,
-    #[command(flatten)]
-    pub load: Load,
-    /// The interpreter of the transformers and mlx-lm arms [default: one that has the engine, else one that is made]
-    #[arg(long, value_name = "PATH")]
-    pub python: Option<String>,
-    /// Never install an engine that is missing
-    #[arg(long, env = "SSD_BENCH_NO_INSTALL", value_parser = clap::builder::FalseyValueParser::new())]
-    pub no_install: bool,
-}
-
-/// What a server's load adds to a lone prompt.
-#[derive(Clone, Copy, Debug, Default, clap::Args)]
-pub struct Load {
-    /// Tokens that the cache already holds when the prompt arrives [default: 0]
-    #[arg(long, value_name = "N", value_parser = parse_cached)]
-    pub cached: Option<usize>,
-    /// Such requests in flight together [default: 1]
-    #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..=limits::CONCURRENCY as u64))]
-    pub concurrency: Option<usize>,
-}
-
-fn parse_cached(text: &str) -> Result<usize> {
-    if text.trim() == "0" { Ok(0) } else { units::parse_tokens(text) }
-}
-
-impl Load {
-    pub fn workload(self, tokens: usize, generate: usize) -> Workload {
-        Workload {
-            tokens,
-            generate,
-            cached: self.cached.unwrap_or(0),
-            concurrency: self.concurrency.unwrap_or(1),
-        }
-    }
-
-    /// For an arm that runs one prompt from an empty cache.
-    pub fn refuse(self) -> Result<()> {
-        let Workload { cached, concurrency, .. } = self.workload(0, 0);
-        for (flag, is_given) in [("--cached", cached > 0), ("--concurrency", concurrency > 1)] {
-            ensure!(
-                !is_given,
-                "it cannot do {flag}: use the arm mlx-lm, llama.cpp or transformers, or a server with `concurrency` in its plan"
-            );
-        }
-        Ok(())
-    }
-}
-
+/// Environment variables, by name.
 pub type Variables = BTreeMap<String, String>;
 
 /// Where an arm's processes start, and with which variables.
@@ -147,6 +162,10 @@ pub struct Place {
 }
 
 impl Place {
+    pub fn here() -> Result<Self> {
+        Ok(Self { folder: std::env::current_dir()?, env: Variables::new() })
+    }
+
     /// A program, from this folder and on this `PATH`.
     pub fn find(&self, program: &str) -> Option<PathBuf> {
         let search = self.env.get("PATH").map(Into::into).or_else(|| std::env::var_os("PATH"));
@@ -154,88 +173,52 @@ impl Place {
     }
 }
 
-/// An arm with its options read.
-pub trait Arm: Send {
-    /// As `--arms` would take it, if this tool provides it.
-    fn spec(&self) -> Option<&Spec>;
-
-    /// How much of the model its samples read, beyond what their placeholders show.
-    fn need(&self) -> Option<Need>;
-
-    /// Finds its engine, or says how to get it. This comes before any download of a model.
-    /// It `will_run` samples, or only dry runs.
-    fn find_engine(&mut self, place: &Place, will_run: bool) -> Result<ArmFacts>;
-
-    /// Fills in how a sample starts, and which markers it owes.
-    fn fill_plan(&self, plan: &mut ArmPlan, subject: &Subject) -> Result<()>;
-
-    /// What tokenizes a text for it, where the model has no `tokenizer.json`.
-    fn encoder(&self, _subject: &Subject) -> Option<Encoder> {
-        None
-    }
-
-    fn dry_runs<'a>(&self, subject: &'a Subject, place: &Place) -> Result<DryRuns<'a>>;
-
-    /// The tokens by which its work or its cache goes on at a time, where that is fixed.
-    fn stride(&self) -> Option<usize> {
-        None
-    }
-
-    /// The variables that make a sample write its ledger, beside the one that says where. `None`
-    /// if only its dry run is traced.
-    fn tracing_variables(&self, _own: &Variables) -> Result<Option<Variables>> {
-        Ok(None)
-    }
-
-    /// How the trace was made, how that was checked, and what it leaves out.
-    fn method(&self, trace: &Trace) -> String;
-
-    /// Whether its prediction of the process peak is tested never to be below a measured one.
-    fn is_calibrated(&self, _trace: &Trace) -> bool {
-        false
-    }
-
-    fn remedy(&self, symptom: &Symptom) -> Option<Remedy>;
-
-    /// From the most to the least preferred. It is empty for an engine that has no command of its own.
-    fn tiers(&self, _subject: &Subject) -> Vec<Tier> {
-        Vec::new()
-    }
-
-    /// The engine's own command for a `model` of this name, which needs what its `trace` does.
-    /// It fails where this copy of the engine has no flag for one of the arm's settings.
-    fn command(
-        &self,
-        _model: &str,
-        _: &Subject,
-        _: Workload,
-        _trace: &Trace,
-    ) -> Result<Vec<String>> {
-        Ok(Vec::new())
-    }
-
-    /// For a peak that is mostly the KV cache.
-    fn smaller_cache(&self) -> Option<Remedy> {
-        None
-    }
-}
-
-pub fn read(spec: &Spec, shared: &Shared) -> Result<Box<dyn Arm>> {
+pub fn parse(spec: &Spec, shared: &Shared) -> Result<Box<dyn Options>> {
     let index = position(&spec.name, "an arm", &PROVIDED.map(|(name, _)| name))?;
     PROVIDED[index].1(spec, shared)
 }
 
-/// The arm that a record names. One that has no spec, or that of a later release, is a user's own.
-pub fn recorded(spec: Option<&str>) -> Box<dyn Arm> {
-    let provided = spec.and_then(|text| read(&Spec::parse(text).ok()?, &Shared::default()).ok());
-    provided.unwrap_or(Box::new(own::Own))
+/// The arms that `names` lists, or the default ones for the `model`.
+pub fn arms_or_default(names: &[String], model: Option<&ModelRef>) -> Result<Vec<Arm>> {
+    match names {
+        [] if model.is_some_and(ModelRef::is_gguf) => Ok(vec![Arm::parse(GGUF_ENGINE)?]),
+        [] => ["quadratic", "chunked", "streamed"].map(Arm::parse).into_iter().collect(),
+        _ => names.iter().map(|name| Arm::parse(name)).collect(),
+    }
 }
 
-/// A line for each engine among the cells, on how its traces were made.
-pub fn methods(cells: &[TracedCell]) -> Vec<String> {
+/// The arm that `fit` starts from: the one among the `engines` that loads the model's format.
+pub fn advised(engines: &[String], model: &ModelRef) -> Result<Arm> {
+    let suited = if model.is_gguf() { GGUF_ENGINE } else { SAFETENSORS_ENGINE };
+    let mut chosen = engines.is_empty().then(|| Arm::parse(suited)).transpose()?;
+    for text in engines {
+        let arm = Arm::parse(text)?;
+        let names = ADVISED.map(|(name, _)| name);
+        let (name, keys) = ADVISED[position(&arm.spec.name, "an engine of fit", &names)?];
+        if let Some((key, _)) = arm.spec.options.iter().find(|it| !keys.contains(&it.0.as_str())) {
+            bail!(
+                "`fit` chooses the settings of {name}, and takes only its options {}: drop `{key}`, or ask `estimate --arms {text}`",
+                units::listed(keys.iter().map(ToString::to_string))
+            );
+        }
+        chosen = chosen.or((name == suited).then_some(arm));
+    }
+    chosen.ok_or_else(|| anyhow::anyhow!("only {suited} loads it: add that to --engines"))
+}
+
+/// The arm that an archive names. One that has no spec, or that of a later release, is a user's own.
+pub fn recorded(spec: Option<&str>) -> Box<dyn Explain> {
+    match spec.and_then(|text| parse(&Spec::parse(text).ok()?, &Shared::default()).ok()) {
+        Some(options) => options,
+        None => Box::new(own::Own),
+    }
+}
+
+/// A line for each engine, on how its traces were made. Each trace comes with its `method`.
+pub fn methods<'a>(traces: impl Iterator<Item = (String, &'a Trace)>) -> Vec<String> {
     let mut lines = Vec::new();
-    for (cell, trace) in cells.iter().filter_map(|cell| Some((cell, cell.trace.as_ref()?))) {
-        let (engine, method) = (&trace.engine, recorded(cell.spec.as_deref()).method(trace));
+    for (method, trace) in traces {
+        let engine = &trace.engine;
         let mut line = format!("{} {} ({}): {method}.", engine.name, engine.version, engine.device);
         if !trace.assumptions.is_empty() {
             line += &format!(" It assumes {}.", trace.assumptions.join("; and "));
@@ -245,4 +228,24 @@ pub fn methods(cells: &[TracedCell]) -> Vec<String> {
         }
     }
     lines
+}
+
+/// What was remarked of each arm as it was located, from its label and facts.
+pub fn warnings(arms: &[(String, ArmFacts)]) -> Vec<String> {
+    let mut warnings = Vec::new();
+    for (index, (label, facts)) in arms.iter().enumerate() {
+        warnings.extend(facts.remarks.iter().map(|remark| format!("For {label}, {remark}.")));
+        let Some(own) = &facts.library else { continue };
+        let mut earlier =
+            arms[..index].iter().filter_map(|(label, it)| Some((label, it.library.as_ref()?)));
+        if let Some((other, theirs)) =
+            earlier.find(|(_, it)| it.name == own.name).filter(|(_, it)| it.sha256 != own.sha256)
+        {
+            warnings.push(format!(
+                "The arms {other} and {label} import different copies of {}: {theirs} and {own}.",
+                own.name
+            ));
+        }
+    }
+    warnings
 }

@@ -3,13 +3,14 @@
 use serde::Serialize;
 
 use super::spec::Spec;
-use crate::util::units;
+use crate::archive::builtin::Logits;
 
 /// A step below this costs more time than its memory is worth.
 const SHORTEST_STEP: usize = 64;
 pub const FUSED_ATTENTION: &str = "fused attention";
 pub const CHUNKED_SCAN: &str = "a chunked scan";
 
+/// The largest buffer at a peak.
 pub struct Symptom {
     /// The prompt's length.
     pub tokens: usize,
@@ -20,6 +21,7 @@ pub struct Symptom {
     pub is_logits: bool,
 }
 
+/// A change that would shrink it, and the arm that tests the change.
 #[derive(Serialize)]
 pub struct Remedy {
     pub change: &'static str,
@@ -39,15 +41,16 @@ impl Symptom {
         self.is_square && is_attention && !self.place.contains("linear_attn")
     }
 
-    pub fn fewer_logits(&self, spec: &Spec) -> Option<Remedy> {
+    pub fn fewer_logits(&self, spec: &Spec, logits: Option<Logits>) -> Option<Remedy> {
+        if !self.is_logits || logits != Some(Logits::All) {
+            return None;
+        }
         Remedy::new("logits for the last position alone", spec.with("logits", "last"))
-            .filter(|_| self.is_logits && spec.has("logits", "all"))
     }
 
-    /// A quarter of the tokens that the option `key`, or its `default`, feeds at a time.
-    pub fn smaller_step(&self, spec: &Spec, key: &str, default: usize) -> Option<Remedy> {
-        let stated = spec.get(key, units::parse_tokens).ok()?;
-        let step = stated.unwrap_or(default).min(self.tokens).next_power_of_two() / 4;
+    /// A quarter of the `step` that the option `key` has now.
+    pub fn smaller_step(&self, spec: &Spec, key: &str, step: usize) -> Option<Remedy> {
+        let step = step.min(self.tokens).next_power_of_two() / 4;
         Remedy::new("a smaller step", spec.with(key, step)).filter(|_| step >= SHORTEST_STEP)
     }
 }

@@ -2,8 +2,31 @@
 
 use anyhow::{Context, Result, bail};
 
-use crate::util::spelling::suggestion;
+use crate::util::spelling::{position, suggestion};
 
+/// An arm that this tool provides.
+#[derive(Clone)]
+pub struct Arm {
+    /// As it was written, but for the case of the engine's name and the spaces around each part.
+    pub name: String,
+    pub spec: Spec,
+}
+
+impl Arm {
+    pub fn parse(text: &str) -> Result<Self> {
+        let mut parts: Vec<_> = text.split(':').map(|part| part.trim().to_owned()).collect();
+        parts[0] = parts[0].to_lowercase();
+        Ok(Self { name: parts.join(":"), spec: Spec::parse(text)? })
+    }
+}
+
+impl From<Spec> for Arm {
+    fn from(spec: Spec) -> Self {
+        Self { name: spec.to_string(), spec }
+    }
+}
+
+/// An engine's name, and its options before they are parsed.
 #[derive(Clone)]
 pub struct Spec {
     /// In lower case, with `-` for `_`.
@@ -26,13 +49,6 @@ impl Spec {
             }
         }
         Ok(spec)
-    }
-
-    /// As it was written, but for the case of the name and the spaces around each part.
-    pub fn tidied(text: &str) -> String {
-        let mut parts: Vec<_> = text.split(':').map(|part| part.trim().to_owned()).collect();
-        parts[0] = parts[0].to_lowercase();
-        parts.join(":")
     }
 
     pub fn add(&mut self, key: &str, value: &str) {
@@ -61,12 +77,22 @@ impl Spec {
         self.options.iter().rfind(|(other, _)| other == key).map(|(_, value)| value.as_str())
     }
 
-    pub fn has(&self, key: &str, value: &str) -> bool {
-        self.text(key).is_some_and(|own| own.eq_ignore_ascii_case(value))
-    }
-
     pub fn get<T>(&self, key: &str, parse: impl Fn(&str) -> Result<T>) -> Result<Option<T>> {
         self.text(key).map(parse).transpose().with_context(|| format!("its `{key}`"))
+    }
+
+    /// The value of `key` as it is spelt among the `names`.
+    pub fn one_of(
+        &self,
+        key: &str,
+        what: &str,
+        names: &[&'static str],
+    ) -> Result<Option<&'static str>> {
+        self.get(key, |text| Ok(names[position(text, what, names)?]))
+    }
+
+    pub fn is_true(&self, key: &str) -> Result<bool> {
+        Ok(self.one_of(key, "a truth value", &["false", "true"])? == Some("true"))
     }
 
     /// Refuses any other key.

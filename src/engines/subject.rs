@@ -9,20 +9,20 @@ use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
 
 use crate::model::config::Config;
-use crate::model::gguf::{self, Gguf};
+use crate::model::gguf::Gguf;
 use crate::model::synth::Packing;
-use crate::model::{Checkpoint, shards, source};
+use crate::model::{Checkpoint, ModelRef, shards, source};
 use crate::trace::Device;
 use crate::trace::machine::{Chip, Machine};
 use crate::util::files;
 
-/// What a dry run is to suppose of the model and the host.
+/// What a dry run assumes in place of the stored model and this host.
 #[derive(Clone, Copy, Default)]
-pub struct Supposing {
-    /// That mlx-lm has quantized the weights to this many bits.
+pub struct DryRunOverrides {
+    /// The bits to which mlx-lm has quantized the weights.
     pub bits: Option<usize>,
     pub group_size: Option<usize>,
-    /// That it has only this many of its first layers.
+    /// The number of layers to keep, from the first.
     pub layers: Option<usize>,
     pub device: Option<Device>,
     pub chip: Option<Chip>,
@@ -30,7 +30,7 @@ pub struct Supposing {
     pub is_a_machine: bool,
 }
 
-impl Supposing {
+impl DryRunOverrides {
     pub fn on(self, machine: &Machine) -> Self {
         Self { device: Some(machine.device), chip: machine.chip, is_a_machine: true, ..self }
     }
@@ -40,11 +40,12 @@ impl Supposing {
     }
 }
 
+/// A model, opened as far as the engines need it.
 pub struct Subject {
     /// The model's own folder, or one that holds only its config. For a GGUF, its first file.
     pub folder: PathBuf,
     pub gguf: Option<Gguf>,
-    pub supposing: Supposing,
+    pub overrides: DryRunOverrides,
     /// Present where the config is all that there need be.
     described: Option<(Config, TempDir)>,
     /// Read only on request, since our own engines know fewer families than the others.
@@ -60,38 +61,38 @@ impl Subject {
         Self {
             folder,
             gguf: None,
-            supposing: Supposing::default(),
+            overrides: DryRunOverrides::default(),
             described: None,
             checkpoint: OnceLock::new(),
         }
     }
 
     /// From a preset, a config file, a folder, a GGUF or a hub id.
-    pub fn described(model: &str, supposing: Supposing) -> Result<Self> {
-        if gguf::is_named_by(model) {
+    pub fn described(model: &ModelRef, overrides: DryRunOverrides) -> Result<Self> {
+        if model.is_gguf() {
             ensure!(
-                supposing.bits.or(supposing.layers).is_none(),
+                overrides.bits.or(overrides.layers).is_none(),
                 "a GGUF is traced as it is: drop --bits and --layers, and name another quantization"
             );
             return Ok(Self {
-                supposing,
-                gguf: Some(source::gguf_headers(model)?),
-                ..Self::at(model.into())
+                overrides,
+                gguf: Some(model.gguf_headers()?),
+                ..Self::at(model.name.clone().into())
             });
         }
-        let mut config = source::config(model)?.reshaped(supposing.layers, None)?;
+        let mut config = model.config()?.reshaped(overrides.layers, None)?;
         let scratch =
             tempfile::tempdir().context("cannot make a temporary folder: check TMPDIR")?;
-        if supposing.bits.or(supposing.layers).is_none() {
+        if overrides.bits.or(overrides.layers).is_none() {
             source::move_beside_its_headers(model, &mut config, scratch.path())?;
         }
-        let folder = if config.path.ends_with("config.json") && supposing.layers.is_none() {
+        let folder = if config.path.ends_with("config.json") && overrides.layers.is_none() {
             std::path::absolute(&config.path)?.parent().unwrap_or(Path::new("/")).into()
         } else {
             fs::write(scratch.path().join("config.json"), config.to_python_json()?)?;
             scratch.path().into()
         };
-        Ok(Self { supposing, described: Some((config, scratch)), ..Self::at(folder) })
+        Ok(Self { overrides, described: Some((config, scratch)), ..Self::at(folder) })
     }
 
     /// For an engine that reads safetensors.
@@ -108,8 +109,8 @@ impl Subject {
         let checkpoint = match &self.described {
             Some((config, _)) => source::for_dry_run(
                 config,
-                self.supposing.layers.is_some(),
-                self.supposing.packing(),
+                self.overrides.layers.is_some(),
+                self.overrides.packing(),
             )?,
             None => Checkpoint::open(&self.folder)?,
         };

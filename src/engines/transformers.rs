@@ -2,71 +2,98 @@
 
 use anyhow::{Result, ensure};
 
-use super::python::{self, Library, Package, as_tokens, one_of};
-use super::remedy::{FUSED_ATTENTION, Remedy};
-use super::spec::Spec;
-use super::{Arm, Shared};
+use super::python::{Distribution, Flag, Library, Package, flag};
+use super::remedy::{FUSED_ATTENTION, Remedy, Symptom};
+use super::subject::DryRunOverrides;
+use super::{Load, Spec};
+use crate::archive::trace::Trace;
 use crate::trace::Device;
-use crate::util::units::MIB;
+use crate::util::units::{MIB, parse_tokens};
 
-const LIBRARY: Library = Library {
-    script: "transformers_arm.py",
-    packages: [
-        Package { name: "torch", requirement: "torch", option: "torch", tested: &["2.16.0"] },
-        Package {
-            name: "transformers",
-            requirement: "transformers",
-            option: "version",
-            tested: &["5.27.1", "5.12.1"],
-        },
-    ],
-    installed_bytes: 1_000 * MIB,
-    options: &[
-        ("attention", |text| one_of(text, "a kind of attention", &["eager", "sdpa"])),
-        ("step", as_tokens),
-        ("device", |text| Ok(text.to_lowercase())),
-    ],
-    default_step: None,
-    traces_real_runs: true,
-    markers: |spec| {
-        let kind = spec.text("attention");
-        kind.map(|kind| format!("attention ran as {kind}|the model has no attention"))
-            .into_iter()
-            .collect()
-    },
-    check: |_, _| Ok(()),
-    dry_flags: |spec, supposing| {
+#[derive(Clone)]
+pub struct Transformers {
+    attention: Option<&'static str>,
+    step: Option<usize>,
+    /// As PyTorch names it, like `cuda:1`.
+    device: Option<String>,
+}
+
+impl Library for Transformers {
+    const DISTRIBUTION: &Distribution = &Distribution {
+        script: "transformers_arm.py",
+        packages: [
+            Package { name: "torch", requirement: "torch", option: "torch", tested: &["2.16.0"] },
+            Package {
+                name: "transformers",
+                requirement: "transformers",
+                option: "version",
+                tested: &["5.27.1", "5.12.1"],
+            },
+        ],
+        installed_bytes: 1_000 * MIB,
+        traces_real_runs: true,
+        can_assume_a_version: false,
+    };
+    const KEYS: &[&str] = &["attention", "step", "device"];
+
+    fn parse(spec: &Spec, _: Load) -> Result<Self> {
+        Ok(Self {
+            attention: spec.one_of("attention", "a kind of attention", &["eager", "sdpa"])?,
+            step: spec.get("step", parse_tokens)?,
+            device: spec.text("device").map(str::to_lowercase),
+        })
+    }
+
+    fn flags(&self) -> Vec<Flag> {
+        vec![
+            flag("--attention", self.attention),
+            flag("--step", self.step),
+            flag("--device", self.device.as_ref()),
+        ]
+    }
+
+    fn dry_flags(&self, overrides: DryRunOverrides) -> Result<Vec<Flag>> {
         ensure!(
-            supposing.bits.is_none(),
+            overrides.bits.is_none(),
             "transformers does not load what mlx-lm quantizes: drop --bits, or that arm"
         );
-        let device = match supposing.device.filter(|_| supposing.is_a_machine) {
+        let device = match overrides.device.filter(|_| overrides.is_a_machine) {
             None => return Ok(Vec::new()),
             Some(Device::Cpu) => "cpu",
             Some(Device::Metal) => "mps",
             Some(Device::Cuda) => "cuda",
         };
         ensure!(
-            spec.text("device").is_none_or(|own| own.to_lowercase().starts_with(device)),
+            self.device.as_ref().is_none_or(|own| own.starts_with(device)),
             "that machine's device is {device}: drop the arm's `device`"
         );
-        Ok(vec![format!("--device={device}")])
-    },
-    method: |_| {
+        Ok(vec![flag("--device", Some(device))])
+    }
+
+    fn step(&self) -> Option<usize> {
+        self.step
+    }
+
+    fn marker(&self) -> Option<String> {
+        Some(format!("attention ran as {}|the model has no attention", self.attention?))
+    }
+
+    fn needs_cuda(&self) -> bool {
+        self.device.as_ref().is_some_and(|it| it.starts_with("cuda"))
+    }
+
+    fn method(_: &Trace) -> [&'static str; 3] {
         [
             "its own code, run on PyTorch's meta device",
             "This is checked against traced real runs on a CPU",
             "It leaves out a kernel's private scratch, and freed memory that the allocator keeps",
         ]
-    },
-    remedy: |spec, symptom| match symptom.is_attention_scores() && spec.has("attention", "eager") {
-        true => Remedy::new(FUSED_ATTENTION, spec.with("attention", "sdpa")),
-        false => symptom.smaller_step(spec, "step", symptom.tokens),
-    },
-    tiers: |_, _| Vec::new(),
-    command: |_, _, _, _| Vec::new(),
-};
+    }
 
-pub fn read(spec: &Spec, shared: &Shared) -> Result<Box<dyn Arm>> {
-    python::read(&LIBRARY, spec, shared)
+    fn remedy(&self, spec: &Spec, symptom: &Symptom) -> Option<Remedy> {
+        if symptom.is_attention_scores() && self.attention == Some("eager") {
+            return Remedy::new(FUSED_ATTENTION, spec.with("attention", "sdpa"));
+        }
+        symptom.smaller_step(spec, "step", self.step.unwrap_or(symptom.tokens))
+    }
 }

@@ -10,7 +10,7 @@
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 
-use super::Oracle;
+use super::Estimator;
 use crate::trace::{CACHE_STRIDE, Workload};
 use crate::util::units::{self, size};
 
@@ -25,6 +25,7 @@ const CLOSE_BYTES: f64 = 0.3e9;
 /// The range is not cut to less than this share of the context.
 const LEAST_RANGE: f64 = 0.25;
 
+/// The highest of its `pieces` bounds one arm's peak.
 #[derive(Serialize)]
 pub struct Bound {
     pub arm: String,
@@ -62,13 +63,17 @@ fn slack(bytes: f64) -> f64 {
 }
 
 impl Bound {
-    pub fn of(oracle: &mut Oracle, asked_tokens: Option<usize>) -> Result<Self> {
-        let step = oracle
-            .ready
-            .arm
+    pub fn new(
+        estimator: &mut Estimator,
+        workload: Workload,
+        asked_tokens: Option<usize>,
+    ) -> Result<Self> {
+        let step = estimator
+            .engine
+            .tracer
             .stride()
             .context("it has no step, so this form cannot bound it: use mlx-lm or llama.cpp")?;
-        let most = asked_tokens.or(oracle.predict(&[1])?.context);
+        let most = asked_tokens.or(estimator.predict([workload])?.context);
         let most =
             most.context("the model's context is not known: give the range with --tokens")?;
         ensure!(most > 1, "the range must be of two tokens or more");
@@ -78,11 +83,13 @@ impl Bound {
             let next = (((last + whole) as f64 * SPACING) as usize - whole).next_multiple_of(whole);
             histories.push(next.min(most - whole - 1));
         }
-        let groups = histories.iter().map(|&cached| samples(oracle, cached, whole, step));
+        let groups = histories
+            .iter()
+            .map(|&cached| samples(estimator, Workload { cached, ..workload }, whole, step));
         let groups = groups.collect::<Result<Vec<_>>>()?;
-        let weights_bytes = oracle.at(1)?.weights_bytes as f64;
+        let weights_bytes = estimator.trace(workload)?.weights_bytes as f64;
         let up_to = |last: usize| Self {
-            arm: oracle.ready.plan.name.clone(),
+            arm: estimator.arm.name.clone(),
             max_total_tokens: histories[last] + whole + 1,
             pieces: pieces_above(&groups[..=last], step, weights_bytes),
             warning: None,
@@ -137,7 +144,13 @@ fn pieces_above(groups: &[Vec<Sample>], step: usize, weights_bytes: f64) -> Vec<
 }
 
 /// After `cached` tokens: short steps, a whole one, and whole ones that reach the same end from further back.
-fn samples(oracle: &mut Oracle, cached: usize, whole: usize, step: usize) -> Result<Vec<Sample>> {
+fn samples(
+    estimator: &mut Estimator,
+    workload: Workload,
+    whole: usize,
+    step: usize,
+) -> Result<Vec<Sample>> {
+    let cached = workload.cached;
     let full = cached / CACHE_STRIDE * CACHE_STRIDE;
     let mut loads: Vec<_> =
         [1, whole / 16, whole / 4, whole / 2].map(|new| (new.max(1), full)).into();
@@ -145,7 +158,7 @@ fn samples(oracle: &mut Oracle, cached: usize, whole: usize, step: usize) -> Res
         loads.push(((earlier + 1) * whole + 1, cached - earlier * whole));
     }
     let sample = |(tokens, cached): (usize, usize)| {
-        let trace = oracle.trace(Workload { tokens, cached, ..oracle.question.workload })?;
+        let trace = estimator.trace(Workload { tokens, cached, ..workload })?;
         Ok(Sample {
             share_of_a_step: tokens.min(step) as f64 / step as f64,
             total: (tokens + cached).saturating_sub(CACHE_STRIDE) as f64,

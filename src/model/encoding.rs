@@ -12,14 +12,6 @@ use super::spec::{Layout, MatrixSpec, Precision};
 pub use crate::archive::builtin::Dtype;
 
 impl Dtype {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::F32 => "f32",
-            Self::F16 => "f16",
-            Self::Bf16 => "bf16",
-        }
-    }
-
     pub fn bytes(self) -> usize {
         if self == Self::F32 { 4 } else { 2 }
     }

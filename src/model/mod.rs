@@ -13,6 +13,7 @@ pub mod network;
 mod prefix;
 pub mod presets;
 pub mod prompt;
+pub mod reference;
 pub mod rotary;
 pub mod shards;
 pub mod source;
@@ -30,6 +31,7 @@ use config::Config;
 use locate::{Describer, Locator};
 use network::Network;
 use prefix::Prefix;
+pub use reference::ModelRef;
 use shards::Shards;
 use stored::{StoredMatrix, StoredVector};
 

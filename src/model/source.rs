@@ -1,18 +1,17 @@
-//! What `--model` names: `demo`, a folder, a GGUF or a hub id.
+//! Getting as much of a model as a command needs.
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::architecture::Architecture;
 use super::config::Config;
 use super::gguf::{self, Gguf};
-use super::hub::{self, Repository};
+use super::reference::{Kind, ModelRef};
 use super::synth::Packing;
 use super::{Checkpoint, demo, encoding, presets, shards};
 use crate::util::console::note;
 
-pub const DEMO: &str = "demo";
 pub const NO_GGUF: &str =
     "llama.cpp needs a GGUF: give --model a .gguf file, or a hub id like owner/name:Q4_K_M";
 
@@ -36,86 +35,80 @@ pub struct Located {
     pub commit: Option<String>,
 }
 
-/// Relative paths start at `base`.
-pub fn locate(model: &str, base: &Path, need: Need) -> Result<Located> {
-    let local = |folder| Ok(Located { folder, commit: None });
-    if model == DEMO {
-        return local(demo::folder()?);
-    }
-    let path = path_of(model, base)?;
-    if gguf::is_named_by(model) {
-        ensure!(need != Need::Runnable, shards::gguf_refusal(Path::new(model)));
-        if let Some((repository, quantization)) =
-            hub::split_quantization(model).filter(|_| !path.exists())
-        {
-            let (folder, commit) = repository.download_gguf(quantization)?;
-            return Ok(Located { folder, commit: Some(commit) });
-        }
-        ensure!(path.exists(), "there is no file {model}");
-        return local(gguf::part_paths(&path).swap_remove(0));
-    }
-    ensure!(need != Need::Gguf, NO_GGUF);
-    if path.is_dir() {
-        if need == Need::Runnable
-            && !path.join("config.json").exists()
-            && let Some(gguf) = shards::with_extension(&path, &["gguf"]).first()
-        {
-            bail!(shards::gguf_refusal(gguf));
-        }
-        return local(path);
-    }
-    if path.exists() {
-        bail!("{model} is a file: give the folder that holds the model's config.json");
-    }
-    let Some(repository) = Repository::parse(model) else {
-        bail!(
-            "there is no folder {model}: a model is a folder, a .gguf file, a hub id (org/name) or `{DEMO}`. A dry run also takes a config file, or a preset: {}",
-            presets::NAMES.join(", ")
+impl ModelRef {
+    /// Downloads what is missing.
+    pub fn locate(&self, need: Need) -> Result<Located> {
+        let local = |folder| Ok(Located { folder, commit: None });
+        ensure!(
+            need != Need::Runnable || !self.is_gguf(),
+            shards::gguf_refusal(self.name.as_ref())
         );
-    };
-    let folder = repository.download(need)?;
-    let commit = folder.file_name().map(|name| name.to_string_lossy().into_owned());
-    Ok(Located { folder, commit })
-}
-
-fn path_of(model: &str, base: &Path) -> Result<PathBuf> {
-    Ok(match (model.strip_prefix("~/"), dirs::home_dir()) {
-        (Some(rest), Some(home)) => home.join(rest),
-        _ => std::path::absolute(base.join(model))?.components().collect(),
-    })
-}
-
-/// The headers of the GGUF that `model` names, without a download of its weights.
-pub fn gguf_headers(model: &str) -> Result<Gguf> {
-    match hub::split_quantization(model).filter(|_| !Path::new(model).exists()) {
-        Some((repository, quantization)) => repository.gguf_headers(quantization),
-        None => Gguf::open(&locate(model, Path::new("."), Need::Gguf)?.folder),
+        ensure!(need != Need::Gguf || self.is_gguf(), NO_GGUF);
+        match &self.kind {
+            Kind::Demo => local(demo::folder()?),
+            Kind::Folder(path) => {
+                if need == Need::Runnable
+                    && !path.join("config.json").exists()
+                    && let Some(gguf) = shards::with_extension(path, &["gguf"]).first()
+                {
+                    bail!(shards::gguf_refusal(gguf));
+                }
+                local(path.clone())
+            }
+            Kind::Gguf(path) => {
+                ensure!(path.exists(), "there is no file {self}");
+                local(gguf::part_paths(path).swap_remove(0))
+            }
+            Kind::Hub(id) => {
+                let folder = id.open().download(need)?;
+                let commit = folder.file_name().map(|name| name.to_string_lossy().into_owned());
+                Ok(Located { folder, commit })
+            }
+            Kind::HubGguf(id, quantization) => {
+                let (folder, commit) = id.open().download_gguf(quantization)?;
+                Ok(Located { folder, commit: Some(commit) })
+            }
+            Kind::ConfigFile(_) => {
+                bail!("{self} is a file: give the folder that holds the model's config.json")
+            }
+            Kind::Preset | Kind::Unknown => bail!(
+                "there is no folder {self}: a model is a folder, a .gguf file, a hub id (org/name) or `demo`. A dry run also takes a config file, or a preset: {}",
+                presets::NAMES.join(", ")
+            ),
+        }
     }
-}
 
-/// The config of a preset, a JSON file or anything that `locate` takes.
-pub fn config(model: &str) -> Result<Config> {
-    let path = Path::new(model);
-    if path.is_file() && !model.to_lowercase().ends_with(".gguf") {
-        return Config::read(path);
+    /// It downloads no weights.
+    pub fn gguf_headers(&self) -> Result<Gguf> {
+        match &self.kind {
+            Kind::HubGguf(id, quantization) => id.open().gguf_headers(quantization),
+            _ => Gguf::open(&self.locate(Need::Gguf)?.folder),
+        }
     }
-    match presets::config(model) {
-        Some(config) if !path.exists() => Ok(config),
-        _ => Config::read(&locate(model, Path::new("."), Need::Config)?.folder.join("config.json")),
+
+    pub fn config(&self) -> Result<Config> {
+        match &self.kind {
+            Kind::ConfigFile(path) => Config::read(path),
+            Kind::Preset => presets::config(&self.name).context("the preset is damaged"),
+            _ => Config::read(&self.locate(Need::Config)?.folder.join("config.json")),
+        }
     }
 }
 
 /// Copies the config of a hub model into `scratch`, with hollow shards that give its tensors' sizes.
-pub fn move_beside_its_headers(model: &str, config: &mut Config, scratch: &Path) -> Result<()> {
-    let repository = Repository::parse(model).filter(|_| !Path::new(model).exists());
-    let (Some(repository), Some(snapshot)) = (repository, config.path.parent()) else {
+pub fn move_beside_its_headers(
+    model: &ModelRef,
+    config: &mut Config,
+    scratch: &Path,
+) -> Result<()> {
+    let (Kind::Hub(id), Some(snapshot)) = (&model.kind, config.path.parent()) else {
         return Ok(());
     };
     let folder = scratch.join("hollow");
     std::fs::create_dir(&folder)?;
-    if let Err(error) = repository.write_hollow_shards(snapshot, &folder) {
+    if let Err(error) = id.open().write_hollow_shards(snapshot, &folder) {
         note(&format!(
-            "warning: the weights are sized from the config alone, for want of {error:#}"
+            "warning: the weights are sized from the config alone, since this could not be read: {error:#}"
         ));
         return Ok(());
     }

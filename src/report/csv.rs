@@ -18,7 +18,7 @@ const FIRST_COLUMNS: &str = "arm tokens prompt status samples counted_tokens wei
     peak_is_sampled_sum host_busy output/result output_sha256 markers reason synthetic_weights \
     parameters retention/class retention/bytes_per_request";
 
-pub fn paths() -> Vec<String> {
+fn paths() -> Vec<String> {
     let mut paths: Vec<String> = FIRST_COLUMNS.split(' ').map(Into::into).collect();
     for median in figures::ALL.iter().map(|figure| format!("{}/median", figure.key)) {
         if !paths.contains(&median) {
@@ -29,7 +29,7 @@ pub fn paths() -> Vec<String> {
 }
 
 /// The cells of a `summary.json`.
-pub fn rows(summary: &Value) -> Vec<Value> {
+fn rows(summary: &Value) -> Vec<Value> {
     let cells =
         ["cells", "prompts"].into_iter().filter_map(|key| summary[key].as_array()).flatten();
     let mut rows: Vec<_> = cells.filter(|cell| cell.is_object()).cloned().collect();
@@ -50,7 +50,7 @@ pub fn render(summary: &Summary) -> Result<String> {
     Ok(if text.is_ascii() { text } else { format!("\u{feff}{text}") })
 }
 
-pub fn field(cell: &Value, path: &str) -> String {
+fn field(cell: &Value, path: &str) -> String {
     match cell.pointer(&format!("/{path}")) {
         None | Some(Value::Null) => String::new(),
         Some(Value::Object(fields)) if fields.is_empty() => String::new(),

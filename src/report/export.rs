@@ -8,7 +8,8 @@ use crate::analysis::figures::{self, ABOVE, Figure, Placement};
 use crate::analysis::stats::Spread;
 use crate::archive::sample::Status;
 
-#[derive(Clone, Copy, clap::ValueEnum)]
+#[derive(Clone, Copy, strum::VariantArray, strum::VariantNames)]
+#[strum(serialize_all = "kebab-case")]
 pub enum Service {
     /// github-action-benchmark, with `tool: customSmallerIsBetter`
     GithubBenchmark,

@@ -44,7 +44,7 @@ impl DryRun<'_> {
             engine: EngineFacts {
                 name: engine.name().into(),
                 version: VERSION.into(),
-                device: self.device.name().into(),
+                device: self.device.into(),
                 ..EngineFacts::default()
             },
             dry: true,

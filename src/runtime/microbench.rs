@@ -6,11 +6,12 @@ use std::path::Path;
 use anyhow::{Context, Result, bail};
 use serde_json::json;
 
+use crate::model::ModelRef;
 use crate::model::config::Config;
 use crate::model::encoding::Dtype;
 use crate::model::network::{Attention, Experts, Mixer};
 use crate::model::prompt;
-use crate::model::source::{self, DEMO, Need};
+use crate::model::source::Need;
 use crate::model::{Checkpoint, presets, synth};
 use crate::runtime::Model;
 use crate::runtime::arm::{ArmKind, Strategy};
@@ -33,7 +34,7 @@ pub fn for_each(visit: Visitor) -> Result<()> {
     let nemotron = cut_down("nemotron-3-nano-30b-a3b", cuts, &scratch.path().join("nemotron"))?;
     let cuts = json!({"layer_types": ["linear_attention"], "num_hidden_layers": 1, "vocab_size": 256, "num_experts": 8});
     let qwen = cut_down("qwen3.5-35b-a3b", cuts, &scratch.path().join("qwen"))?;
-    let demo = Checkpoint::open(&source::locate(DEMO, Path::new("."), Need::Runnable)?.folder)?;
+    let demo = Checkpoint::open(&ModelRef::default().locate(Need::Runnable)?.folder)?;
 
     let mlx = cfg!(feature = "mlx").then_some(EngineKind::Mlx);
     for kind in [EngineKind::Cpu].into_iter().chain(mlx) {

@@ -21,9 +21,7 @@ pub struct Job<'a> {
     pub ids: &'a [u32],
     pub split: usize,
     pub generate: usize,
-    /// Whether to print the top token of each position that the head runs on.
-    pub top_tokens: bool,
-    /// Where to write the logits of those positions, as f32.
+    /// Where to write the logits of each position that the head runs on, as f32.
     pub logits_file: Option<&'a Path>,
 }
 
@@ -61,7 +59,7 @@ fn run_on<E: Engine>(
     recorder.end_phase("load", &model.engine)?;
 
     let mut session = model.session(strategy, job.ids.len() + job.generate.saturating_sub(1))?;
-    session.kept_logits = (job.top_tokens || job.logits_file.is_some()).then(Vec::new);
+    session.kept_logits = job.logits_file.map(|_| Vec::new());
     let mut scanner = BlockScanner::new(strategy);
     let logits = finite(session.logits_after(job.ids, job.split, &mut scanner)?)?;
     let prefill_seconds = recorder.end_phase("prefill", &model.engine)?;
@@ -74,10 +72,6 @@ fn run_on<E: Engine>(
     if let Some(path) = job.logits_file {
         std::fs::write(path, bytemuck::cast_slice(&kept))
             .with_context(|| format!("cannot write {}", path.display()))?;
-    }
-    if job.top_tokens {
-        let tokens: Vec<_> = kept.chunks(logits.len()).flat_map(|row| largest(row, 1)).collect();
-        recorder.mark(Line::Marker { text: format!("top tokens: {tokens:?}") })?;
     }
     let peak_block =
         session.peak_block.take().map(|block| PeakBlock { layer: block.layer, kind: block.kind });

@@ -10,10 +10,10 @@ use super::settings::Settings;
 use crate::archive::manifest::ArmFacts;
 use crate::archive::plan::{ArmPlan, Runner};
 use crate::archive::trace::Trace;
-use crate::engines::own::Own;
 use crate::engines::python::harness;
 use crate::engines::spec::Spec;
-use crate::engines::{self, Arm, Place, Shared, Variables};
+use crate::engines::{self, Arm, Engine, Place, Shared, Usage, Variables};
+use crate::model::ModelRef;
 
 /// An arm as it was written, before its parameters and defaults are filled in.
 #[derive(Clone)]
@@ -30,7 +30,8 @@ pub struct ArmSettings {
 /// An arm with one setting of its parameters, whose engine has been found.
 pub struct ReadyArm {
     pub plan: ArmPlan,
-    pub arm: Box<dyn Arm>,
+    /// Absent for a user's own command or server.
+    pub engine: Option<Engine>,
     pub place: Place,
     pub facts: ArmFacts,
     /// Those of its placeholders that need no model and no sample.
@@ -46,27 +47,23 @@ impl ArmSettings {
         Self { plan, spec: None, concurrency: Vec::new(), revision: None }
     }
 
-    /// An arm that this tool provides, named as it was written.
-    pub fn parse(text: &str) -> Result<Self> {
-        let plan = ArmPlan::new(Spec::tidied(text), Runner::Command(Vec::new()));
-        let arm = Self { spec: Some(Spec::parse(text)?), ..Self::new(plan) };
+    pub fn provided(Arm { name, spec }: Arm) -> Result<Self> {
+        let arm =
+            Self { spec: Some(spec), ..Self::new(ArmPlan::new(name, Runner::Command(Vec::new()))) };
         arm.check_spec()?;
         Ok(arm)
     }
 
     /// The arms that `names` lists, or the default ones for the `model`.
-    pub fn parse_all(names: &[String], model: Option<&str>) -> Result<Vec<Self>> {
-        match names {
-            [] => engines::by_default(model).iter().map(|name| Self::parse(name)).collect(),
-            _ => names.iter().map(|name| Self::parse(name)).collect(),
-        }
+    pub fn parse_all(names: &[String], model: Option<&ModelRef>) -> Result<Vec<Self>> {
+        engines::arms_or_default(names, model)?.into_iter().map(Self::provided).collect()
     }
 
     /// As far as it can be checked before the parameters are filled in.
     pub fn check_spec(&self) -> Result<()> {
         let Some(mut spec) = self.spec.clone() else { return Ok(()) };
         spec.options.retain(|(_, value)| placeholders::names_in(value).next().is_none());
-        engines::read(&spec, &Shared::default()).map(drop)
+        engines::parse(&spec, &Shared::default()).map(drop)
     }
 
     pub fn placeholders(&self) -> BTreeSet<String> {
@@ -78,8 +75,8 @@ impl ArmSettings {
             .collect()
     }
 
-    /// Reads its options, builds its revision and finds its engine. It `will_run` samples, or only dry runs.
-    pub fn make_ready(&self, settings: &Settings, will_run: bool) -> Result<ReadyArm> {
+    /// Reads its options, builds its revision and finds its engine.
+    pub fn make_ready(&self, settings: &Settings) -> Result<ReadyArm> {
         let mut values = placeholders::of_parameters(&self.plan.parameters);
         let check_out = |it: &RevisionSettings| {
             it.check_out(&settings.base, &self.plan.env, settings.checkouts.as_deref())
@@ -97,9 +94,8 @@ impl ArmSettings {
         for (_, value) in spec.iter_mut().flat_map(|spec| &mut spec.options) {
             *value = placeholders::fill(value, &values);
         }
-        let mut arm = spec
-            .as_ref()
-            .map_or(Ok(Box::new(Own) as _), |spec| engines::read(spec, &settings.shared))?;
+        let options =
+            spec.as_ref().map(|spec| engines::parse(spec, &settings.shared)).transpose()?;
         if spec.is_none() {
             settings.shared.load.refuse()?;
         }
@@ -113,14 +109,15 @@ impl ArmSettings {
             folder: settings.base.clone(),
             env: filled.env.into_iter().chain(variables.clone()).collect(),
         };
-        let mut facts = arm.find_engine(&place, will_run)?;
+        let engine = options.map(|it| it.locate(&place, Usage::Samples)).transpose()?;
+        let mut facts = engine.as_ref().map(|it| it.facts.clone()).unwrap_or_default();
         if let Some(built) = built {
             facts.revision = Some(built.revision);
             facts.remarks.extend(built.remark);
         }
         Ok(ReadyArm {
             plan: self.plan.clone(),
-            arm,
+            engine,
             place,
             facts,
             values,

@@ -13,17 +13,17 @@ use super::settings::Settings;
 use super::setup::{Model, Setup};
 use super::{provenance, shards};
 use crate::archive::manifest::{LedgerPeak, Manifest, ModelFacts, ModelShape};
-use crate::archive::plan::{Case, Plan};
-use crate::archive::trace::Purpose;
+use crate::archive::plan::Plan;
+use crate::archive::trace::{Purpose, Trace};
 use crate::archive::{FORMAT, VERSION};
 use crate::engines::Load;
 use crate::engines::subject::Subject;
+use crate::estimate::{Estimator, Target};
 use crate::model::prompt;
 use crate::model::{self, Checkpoint, gguf};
 use crate::process::probe::host;
-use crate::trace::limits::{Limits, footprint_bytes};
-use crate::trace::machine::Machine;
-use crate::trace::{Workload, search};
+use crate::trace::Workload;
+use crate::trace::limits::footprint_bytes;
 use crate::util::{files, units};
 
 /// `command` is the command line that repeats the sweep.
@@ -35,6 +35,7 @@ pub fn gather(
     command: &[String],
 ) -> Result<Manifest> {
     let runner = &setup.runner;
+    let target = Target { machine: None, budget: Some(runner.budget_bytes) };
     let Workload { cached, concurrency, .. } = settings.shared.load.workload(0, 0);
     for arm in setup.arms.iter_mut().filter(|_| cached > 0 || concurrency > 1) {
         arm.facts.remarks.push(format!(
@@ -45,15 +46,13 @@ pub fn gather(
     }
     for (arm, model) in setup.arms.iter_mut().zip(setup.model.iter().cycle()) {
         // An arm whose markers are checked against the model's shape must have its dry runs too.
-        let is_required = arm.plan.builtin().is_some();
-        let is_wanted = arm.arm.spec().is_some() && (plan.admission || plan.explain);
-        if !is_required && !is_wanted {
+        let is_required = arm.plan.strategy().is_some();
+        if !is_required && !plan.admission && !plan.explain {
             continue;
         }
         // The search for the longest prompt costs an outside engine many seconds.
-        let search_within =
-            (is_required || plan.budget_bytes.is_some()).then_some(runner.budget_bytes);
-        match add_dry_runs(arm, &model.subject, &plan, settings.shared.load, search_within) {
+        let searches = is_required || plan.budget_bytes.is_some();
+        match add_dry_runs(arm, &model.subject, &plan, settings.shared.load, &target, searches) {
             Err(error) if is_required => return Err(error),
             Err(error) => arm.facts.remarks.push(format!(
                 "its dry run failed, so it is admitted as any command is: {error:#}"
@@ -84,38 +83,35 @@ fn add_dry_runs(
     subject: &Subject,
     plan: &Plan,
     load: Load,
-    search_within: Option<u64>,
+    target: &Target,
+    searches: bool,
 ) -> Result<()> {
-    let (mut dry_runs, cases) = (arm.arm.dry_runs(subject, &arm.place)?, plan.cases());
-    let workload = |case: &Case| load.workload(case.tokens, arm.plan.generate(case));
-    arm.dry_traces = cases.iter().map(|case| dry_runs(workload(case))).collect::<Result<_>>()?;
+    let Some(engine) = arm.engine.clone() else { return Ok(()) };
+    let mut estimator = Estimator::new(engine.options.spec().into(), engine, subject, target)?;
+    let workloads: Vec<_> = plan
+        .cases()
+        .iter()
+        .map(|case| load.workload(case.tokens, arm.plan.generate(case)))
+        .collect();
+    let prediction = estimator.predict(workloads.clone())?;
+    arm.dry_traces = prediction.traces.iter().map(|(_, trace)| trace.clone()).collect();
     arm.facts.add_remarks_of(&arm.dry_traces);
     // The budget guards the host, and says nothing about what fits on a GPU.
-    if arm.dry_traces.iter().any(|trace| trace.is_apart_from_the_host()) {
+    if arm.dry_traces.iter().any(Trace::is_on_a_discrete_gpu) {
         return Ok(());
     }
-    let (facts, first) = (&mut arm.facts, workload(&cases[0]));
-    let machine = facts.engine.as_ref().and_then(Machine::as_reported_by);
     for trace in &arm.dry_traces {
-        facts.estimated_bytes.push(footprint_bytes(trace, machine.as_ref()));
-        facts.ledgers.push(LedgerPeak {
+        arm.facts.estimated_bytes.push(footprint_bytes(trace, prediction.working_set_bytes()));
+        arm.facts.ledgers.push(LedgerPeak {
             allocator_bytes: trace.allocator_bytes(),
             kv_cache_bytes: trace.bytes_for(Purpose::KvCache),
             largest_buffer_bytes: trace.largest_buffer_bytes,
         });
     }
-    if let Some(limits) =
-        search_within.and_then(|budget| Limits::of(Some(budget), machine.as_ref()))
-    {
-        // A sweep's budget is for the whole process.
-        let excess = |tokens| {
-            let trace = dry_runs(Workload { tokens, ..first })?;
-            Ok(limits
-                .excess(&trace)
-                .max(footprint_bytes(&trace, machine.as_ref()) as f64 - limits.memory_bytes as f64))
-        };
-        facts.longest_fitting_tokens =
-            Some(search::longest_prompt(excess, subject.context(), arm.arm.stride())?);
+    if let (Some(mut limits), true) = (prediction.limits, searches) {
+        limits.is_for_the_process = true;
+        arm.facts.longest_fitting_tokens =
+            Some(estimator.longest_prompt(workloads[0], limits, subject.context())?);
     }
     Ok(())
 }

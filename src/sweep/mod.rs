@@ -4,7 +4,6 @@ pub mod arm;
 pub mod bisect;
 mod budget;
 pub mod doctor;
-pub mod flags;
 pub mod judge;
 mod manifest;
 pub mod parameters;
@@ -135,7 +134,10 @@ impl Sweep {
             }
             self.archive.traces.push(TracedCell {
                 cell,
-                spec: arm.arm.spec().map(|spec| runner.scrubber.argument(&spec.to_string())),
+                spec: arm
+                    .engine
+                    .as_ref()
+                    .map(|it| runner.scrubber.argument(&it.options.spec().to_string())),
                 manifest_sha256: runner.manifest_sha256.clone(),
                 reason: trace
                     .as_ref()

@@ -106,7 +106,7 @@ impl SampleRunner {
             rules: patterns.map(|pattern| Regex::new(pattern)).collect::<Result<_, _>>()?,
             budget_bytes: self.budget_bytes,
             timeout: self.timeout,
-            is_builtin: arm.plan.builtin().is_some(),
+            loads_only_weights: arm.plan.loads_only_weights(),
         };
         let Some((mut run, capture)) = launch.run()? else { return Ok(None) };
         run.manifest_sha256.clone_from(&self.manifest_sha256);

@@ -8,7 +8,9 @@ use anyhow::{Context, Result, ensure};
 
 use super::arm::ArmSettings;
 use super::parameters::Axes;
+use crate::archive::plan::{ArmPlan, Runner};
 use crate::engines::Shared;
+use crate::model::ModelRef;
 use crate::util::spelling::suggestion;
 
 #[derive(Clone)]
@@ -18,12 +20,12 @@ pub struct PromptSettings {
     pub generate: usize,
 }
 
+/// What a sweep is to measure.
 #[derive(Clone, Default)]
 pub struct Settings {
     /// Where commands run: the plan's folder.
     pub base: PathBuf,
-    /// The model, and the folder at which its path starts.
-    pub model: Option<(String, PathBuf)>,
+    pub model: Option<ModelRef>,
     pub tokens: Option<Vec<usize>>,
     pub reps: Option<usize>,
     pub generate: Option<usize>,
@@ -44,6 +46,16 @@ pub struct Settings {
 }
 
 impl Settings {
+    /// A plan whose one arm is the user's own program.
+    pub fn for_command(command: &[String], lengths: Option<&[usize]>) -> Result<Self> {
+        let arm = ArmPlan::new("script".into(), Runner::Command(command.into()));
+        ensure!(
+            arm.uses("tokens") || arm.needs_prompt() || lengths.is_some_and(|it| it.len() == 1),
+            "the program would do the same at every length: write {{tokens}} among its arguments"
+        );
+        Ok(Self { arms: vec![ArmSettings::new(arm)], ..Self::default() })
+    }
+
     pub fn supply_revision(&mut self, name: &str) -> Result<()> {
         let revisions = self.arms.iter_mut().filter_map(|arm| arm.revision.as_mut());
         let open: Vec<_> = revisions.filter(|revision| revision.name.is_none()).collect();
@@ -67,7 +79,7 @@ impl Settings {
         let picked: Vec<_> = match (plan.arms.is_empty(), arms.is_empty()) {
             (true, _) => {
                 let model = self.model.as_ref().or(plan.model.as_ref());
-                ArmSettings::parse_all(arms, model.map(|(name, _)| name.as_str()))?
+                ArmSettings::parse_all(arms, model)?
             }
             (false, true) => plan.arms.clone(),
             (false, false) => arms.iter().map(pick).collect::<Result<_>>()?,

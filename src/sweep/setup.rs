@@ -12,7 +12,7 @@ use super::{budget, parameters};
 use crate::archive::plan::ArmPlan;
 use crate::engines::subject::Subject;
 use crate::model::prompt::{PromptMaker, TOKENIZER};
-use crate::model::source::{self, DEMO, Located, Need};
+use crate::model::source::{Located, Need};
 use crate::process::probe::host;
 use crate::util::limits;
 
@@ -37,32 +37,38 @@ impl Setup {
         check_names("arm", settings.arms.iter().map(|arm| &arm.plan.name), limits::ARMS)?;
         let expanded = parameters::expand(&settings.arms, &settings.parameters)?;
         let make_ready = |arm: &ArmSettings| {
-            arm.make_ready(settings, true).with_context(|| format!("the arm {}", arm.plan.label()))
+            arm.make_ready(settings).with_context(|| format!("the arm {}", arm.plan.label()))
         };
         let mut arms: Vec<_> = expanded.iter().map(make_ready).collect::<Result<_>>()?;
 
-        let needs = arms.iter().flat_map(|ReadyArm { arm, plan, .. }| {
+        let needs = arms.iter().flat_map(|ReadyArm { engine, plan, .. }| {
             [
-                arm.need(),
+                engine.as_ref().map(|it| it.sampler.need()),
                 plan.uses("model").then_some(Need::Weights),
                 plan.needs_prompt().then_some(Need::Tokenizer),
             ]
         });
-        let (name, base) = settings.model.clone().unwrap_or((DEMO.into(), ".".into()));
+        let reference = settings.model.clone().unwrap_or_default();
         // Our own engines refuse a model before its weights are fetched, and others read more files.
         let needs: BTreeSet<_> = needs.chain([also]).flatten().collect();
         let mut located = None;
         for &need in needs.iter().rev() {
             if located.is_none() || need == Need::Weights {
-                located = Some(source::locate(&name, &base, need)?);
+                located = Some(reference.locate(need)?);
             }
         }
         let open = |it: Located| {
-            Subject::stored(it.folder).map(|subject| Model { name, commit: it.commit, subject })
+            Subject::stored(it.folder).map(|subject| Model {
+                name: reference.name,
+                commit: it.commit,
+                subject,
+            })
         };
         let model = located.map(open).transpose()?;
         for (ready, model) in arms.iter_mut().zip(model.iter().cycle()) {
-            ready.arm.fill_plan(&mut ready.plan, &model.subject)?;
+            if let Some(engine) = &ready.engine {
+                engine.sampler.fill_plan(&mut ready.plan, &model.subject)?;
+            }
         }
 
         let working_set =
@@ -90,7 +96,9 @@ impl Setup {
     pub fn prompt_maker(&self, settings: &Settings) -> Option<PromptMaker> {
         let any_arm = |needs: fn(&ArmPlan) -> bool| self.arms.iter().any(|arm| needs(&arm.plan));
         let subject = &self.model.as_ref().filter(|_| any_arm(ArmPlan::needs_prompt))?.subject;
-        if let Some(encoder) = self.arms.iter().find_map(|ready| ready.arm.encoder(subject)) {
+        if let Some(encoder) =
+            self.arms.iter().find_map(|ready| ready.engine.as_ref()?.sampler.encoder(subject))
+        {
             return Some(PromptMaker::with_encoder(encoder, settings.prompt_file.clone()));
         }
         // Without a vocabulary there is no falling back on seeded ids, which are not text.
@@ -105,9 +113,9 @@ impl Setup {
         ))
     }
 
-    /// The most tokens that the model takes, where an arm that this tool provides would be held to it.
+    /// The most tokens that the model takes, where an arm that this tool provides is limited to it.
     pub fn context(&self) -> Option<usize> {
-        self.arms.iter().find_map(|ready| ready.arm.spec())?;
+        self.arms.iter().find_map(|ready| ready.engine.as_ref())?;
         self.model.as_ref()?.subject.context()
     }
 }

@@ -44,7 +44,7 @@ pub fn assign(plan: &Plan, (index, count): (usize, usize)) -> Shard {
 }
 
 fn cost(arm: &ArmPlan, case: &Case) -> f64 {
-    let strategy = arm.builtin().map(|builtin| builtin.strategy);
+    let strategy = arm.strategy();
     let holds_a_square =
         strategy.is_some_and(|it| it.arm == ArmKind::Quadratic || it.scores == Some(Scores::Held));
     let (tokens, even_at) =

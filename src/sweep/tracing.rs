@@ -7,7 +7,8 @@ use anyhow::{Context, Result, bail};
 use super::arm::ReadyArm;
 use super::runner::{SampleRunner, Task};
 use crate::archive::trace::Trace;
-use crate::engines::python::Traced;
+use crate::engines::Variables;
+use crate::engines::python::{self, Traced};
 use crate::sweep::judge::assess;
 use crate::sweep::judge::printed::Printed;
 
@@ -22,14 +23,16 @@ pub fn trace(
     task: Task,
     was_measured: bool,
 ) -> Result<Trace> {
-    let variables = arm.arm.tracing_variables(&arm.place.env)?.filter(|_| was_measured);
+    let variables = match &arm.engine {
+        _ if !was_measured => None,
+        Some(engine) => engine.sampler.traces_real_runs().then(Variables::new),
+        None => Some([python::path_with_hooks(&arm.place.env)?].into()),
+    };
     match (variables, arm.dry_traces.get(case)) {
-        _ if arm.plan.server().is_some() && arm.arm.spec().is_none() => {
-            bail!("a server is not traced")
-        }
+        _ if arm.plan.server().is_some() && arm.engine.is_none() => bail!("a server is not traced"),
         (Some(variables), _) => run_traced(runner, arm, Task { variables, ..task }),
         (None, Some(trace)) => Ok(trace.clone()),
-        (None, None) if arm.arm.spec().is_some() => bail!("{}", arm.facts.remarks.join("; ")),
+        (None, None) if arm.engine.is_some() => bail!("{}", arm.facts.remarks.join("; ")),
         (None, None) => bail!("it was not measured, so it is not run again"),
     }
 }

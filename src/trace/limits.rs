@@ -15,8 +15,12 @@ const SYSTEM_BYTES: u64 = 6 * GIB;
 pub struct Limits {
     pub memory_bytes: u64,
     pub largest_buffer_bytes: Option<u64>,
+    /// Whether the memory is for the whole process, with the buffers that an engine keeps for reuse.
+    pub is_for_the_process: bool,
+    working_set_bytes: Option<u64>,
 }
 
+/// One of the `Limits`.
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Limit {
@@ -26,31 +30,46 @@ pub enum Limit {
 
 /// What an engine may hold beyond a trace's own peak. `docs/accuracy.md` has the measurements.
 pub fn margin_bytes(trace: &Trace) -> u64 {
-    match Device::of(trace) {
+    match trace.device() {
         // It covers the published peaks: `scripts/score_published.py` checks that.
         Device::Metal => 512 * MIB + trace.allocator_bytes() / 100,
         // The interpreter, kernels' scratch, and freed memory that malloc keeps.
         Device::Cpu => trace.runtime_bytes + 128 * MIB + trace.peak_bytes / 10,
-        // CUDA's context and the gaps in PyTorch's pool. It has not been held against a GPU.
+        // CUDA's context and the gaps in PyTorch's pool. It has not been checked against a GPU.
         Device::Cuda => 768 * MIB + trace.peak_bytes / 5,
     }
 }
 
 impl Limits {
     /// A `budget` takes the place of the machine's working set.
-    pub fn of(budget: Option<u64>, machine: Option<&Machine>) -> Option<Self> {
+    pub fn new(budget: Option<u64>, machine: Option<&Machine>) -> Option<Self> {
         let on_metal = machine.filter(|it| it.device == Device::Metal);
         Some(Self {
             memory_bytes: budget.or(machine.map(|it| it.working_set_bytes))?,
             largest_buffer_bytes: on_metal.map(|it| it.largest_buffer_bytes),
+            is_for_the_process: false,
+            working_set_bytes: machine.map(|it| it.working_set_bytes),
         })
+    }
+
+    fn needed_bytes(&self, trace: &Trace) -> u64 {
+        let process = if self.is_for_the_process {
+            footprint_bytes(trace, self.working_set_bytes)
+        } else {
+            0
+        };
+        trace.upper_bytes().max(process)
+    }
+
+    pub fn fit(&self, trace: &Trace) -> bool {
+        self.excess(trace) <= 0.0
     }
 
     /// How far the trace is past each limit: zero or less if it is within it.
     fn excesses(&self, trace: &Trace) -> [(Limit, f64); 2] {
         let buffer_limit = self.largest_buffer_bytes.unwrap_or(u64::MAX);
         [
-            (Limit::Memory, trace.upper_bytes() as f64 - self.memory_bytes as f64),
+            (Limit::Memory, self.needed_bytes(trace) as f64 - self.memory_bytes as f64),
             (Limit::LargestBuffer, trace.largest_buffer_bytes as f64 - buffer_limit as f64),
         ]
     }
@@ -60,7 +79,7 @@ impl Limits {
         self.excesses(trace).into_iter().map(|(_, excess)| excess).fold(f64::MIN, f64::max)
     }
 
-    /// Those that it passes, each with by how much.
+    /// The limits that it exceeds, each with by how much.
     pub fn passed(&self, trace: &Trace) -> Vec<(Limit, u64)> {
         let passed = self.excesses(trace).into_iter().filter(|(_, excess)| *excess > 0.0);
         passed.map(|(limit, excess)| (limit, excess as u64)).collect()
@@ -91,7 +110,7 @@ impl Limits {
 }
 
 /// The command that makes a trace fit on a Mac, where that is enough and leaves the system room.
-pub fn raising_the_wired_limit(machine: &Machine, trace: &Trace) -> Option<String> {
+pub fn wired_limit_hint(machine: &Machine, trace: &Trace) -> Option<String> {
     let needed = trace.upper_bytes().next_multiple_of(256 * MIB);
     let is_enough = machine.device == Device::Metal
         && trace.upper_bytes() > machine.working_set_bytes
@@ -101,8 +120,8 @@ pub fn raising_the_wired_limit(machine: &Machine, trace: &Trace) -> Option<Strin
 }
 
 /// The process's peak as Activity Monitor shows it. MLX trims its buffer cache at 95% of the working set.
-pub fn footprint_bytes(trace: &Trace, machine: Option<&Machine>) -> u64 {
-    let trimmed_at = machine.map_or(u64::MAX, |it| it.working_set_bytes / 20 * 19);
+pub fn footprint_bytes(trace: &Trace, working_set_bytes: Option<u64>) -> u64 {
+    let trimmed_at = working_set_bytes.map_or(u64::MAX, |it| it / 20 * 19);
     trace.predicted_bytes()
         + trace.buffer_cache_bytes.min(trimmed_at.saturating_sub(trace.allocator_bytes()))
 }

@@ -17,6 +17,7 @@ use crate::util::units::GIB;
 
 pub const THIS_HOST: &str = "this-host";
 
+/// A computer that a model may run on.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Machine {
     pub name: String,

@@ -6,11 +6,11 @@ pub mod limits;
 pub mod machine;
 pub mod mlx;
 mod peak;
-pub mod search;
 
 use anyhow::Result;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
+pub use crate::archive::device::Device;
 use crate::archive::trace::Trace;
 
 /// What is asked of an arm.
@@ -22,7 +22,7 @@ pub struct Workload {
     pub generate: usize,
     /// The tokens that the cache holds from earlier turns.
     pub cached: usize,
-    /// How many such requests are in flight together.
+    /// The number of concurrent requests.
     pub concurrency: usize,
 }
 
@@ -37,37 +37,5 @@ impl Workload {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Device {
-    #[serde(alias = "CPU")]
-    Cpu,
-    #[serde(alias = "Metal")]
-    Metal,
-    #[serde(alias = "CUDA")]
-    #[value(skip)]
-    Cuda,
-}
-
 /// Traces one arm on one model's shapes alone, for one workload after another.
 pub type DryRuns<'a> = Box<dyn FnMut(Workload) -> Result<Trace> + 'a>;
-
-impl Device {
-    /// As an engine's facts have it.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Cpu => "CPU",
-            Self::Metal => "Metal",
-            Self::Cuda => "CUDA",
-        }
-    }
-
-    /// The one whose memory holds a trace's buffers. PyTorch calls Metal MPS.
-    pub fn of(trace: &Trace) -> Self {
-        match trace.engine.device.as_str() {
-            "Metal" | "MPS" => Self::Metal,
-            _ if trace.is_apart_from_the_host() => Self::Cuda,
-            _ => Self::Cpu,
-        }
-    }
-}

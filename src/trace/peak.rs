@@ -63,8 +63,7 @@ impl Book {
         let name = |(kind, &source): (&Kind, &usize)| {
             format!("{} {}{:?}", sources[source].origin.words(), kind.dtype, kind.shape)
         };
-        let keeps_freed_buffers =
-            Device::of(&facts) == Device::Metal && facts.compute_bytes.is_none();
+        let keeps_freed_buffers = facts.device() == Device::Metal && facts.compute_bytes.is_none();
         Ok(Trace {
             largest_buffer_bytes: largest
                 .map_or(facts.largest_buffer_bytes, |(kind, _)| kind.bytes),

@@ -1,7 +1,7 @@
 //! Choosing among names, and helping with one that is misspelt.
 
 use anyhow::{Context, Result};
-use clap::ValueEnum;
+use strum::{VariantArray, VariantNames};
 
 /// Jaro-Winkler's likeness of a slip of a letter or two is above this, and of another word below.
 const LEAST_LIKENESS: f64 = 0.8;
@@ -28,8 +28,6 @@ pub fn position(text: &str, what: &str, names: &[&str]) -> Result<usize> {
 }
 
 /// One of `T`'s names, in any letter case.
-pub fn choice<T: ValueEnum>(text: &str, what: &str) -> Result<T> {
-    let values: Vec<_> = T::value_variants().iter().filter_map(T::to_possible_value).collect();
-    let names: Vec<_> = values.iter().map(|value| value.get_name()).collect();
-    Ok(T::value_variants()[position(text, what, &names)?].clone())
+pub fn choice<T: VariantArray + VariantNames + Copy>(text: &str, what: &str) -> Result<T> {
+    Ok(<T as VariantArray>::VARIANTS[position(text, what, <T as VariantNames>::VARIANTS)?])
 }

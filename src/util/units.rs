@@ -55,8 +55,10 @@ pub fn parse_tokens(text: &str) -> Result<usize> {
     Ok(count as usize)
 }
 
-/// clap would take a `Vec` for a flag that repeats.
-pub type Lengths = std::vec::Vec<usize>;
+/// The same, where none is allowed too.
+pub fn parse_tokens_or_zero(text: &str) -> Result<usize> {
+    if text.trim() == "0" { Ok(0) } else { parse_tokens(text) }
+}
 
 /// `1519,3019`, `1k,2k` or `512..4096:512`, sorted and without repeats.
 pub fn parse_lengths(text: &str) -> Result<Vec<usize>> {

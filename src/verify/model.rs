@@ -126,7 +126,7 @@ fn check_arm(arm: &ReadyArm, runner: &SampleRunner, reference: &Reference) -> Re
     if plan.server().is_some() {
         return without_logits(Mark::CannotRun, "a server gives no logits");
     }
-    if case.carried > 0 && arm.arm.spec().is_none() && !plan.uses("split") {
+    if case.carried > 0 && arm.engine.is_none() && !plan.uses("split") {
         return without_logits(Mark::CannotRun, "its command takes no {split}");
     }
     let cell = CellKey {

@@ -35,6 +35,7 @@ mod revisions;
 mod servers;
 mod serving;
 mod shards;
+mod snapshots;
 mod support;
 mod sweep;
 mod synth;

@@ -124,7 +124,10 @@ impl<'a> Explanation<'a> {
             untraced: Vec::new(),
             takeovers: Vec::new(),
             differences: Vec::new(),
-            methods: engines::methods(traced),
+            methods: engines::methods(traced.iter().filter_map(|it| {
+                let trace = it.trace.as_ref()?;
+                Some((engines::recorded(it.spec.as_deref()).method(trace), trace))
+            })),
         };
         for own in traced {
             let same_arm = traced.iter().filter(|it| it.cell.arm_label() == own.cell.arm_label());
@@ -230,7 +233,7 @@ fn symptom(tokens: usize, trace: &Trace, buffers: &[HeldBuffer]) -> Option<Sympt
 fn measured_above_the_weights(cell: &Cell, trace: &Trace) -> Option<u64> {
     let less =
         |figure, floor: u64| Some((cell.figure(figure)?.median as u64).saturating_sub(floor));
-    if trace.is_apart_from_the_host() {
+    if trace.is_on_a_discrete_gpu() {
         return less(&DEVICE_PEAK, trace.weights_bytes);
     }
     less(&ALLOCATOR_PEAK, trace.weights_bytes)

@@ -79,7 +79,7 @@ impl Build {
         EngineFacts {
             name: "llama.cpp".into(),
             version: self.version.clone(),
-            device: device.name().into(),
+            device: device.into(),
             working_set_bytes: self.working_set_bytes.filter(|_| device == Device::Metal),
             ..EngineFacts::default()
         }

@@ -93,7 +93,7 @@ impl DryLoad<'_> {
         self.device != Device::Cuda || self.settings.gpu_layers.is_none_or(|it| from_the_head < it)
     }
 
-    /// Those in the traced memory, and those on the host beside it.
+    /// Returns (device bytes, host bytes).
     fn weights_bytes(&self) -> (u64, u64) {
         let stored: u64 = self.tensors().map(|it| it.bytes).sum();
         if self.device == Device::Cpu {
@@ -159,7 +159,7 @@ impl DryLoad<'_> {
         host_bytes
     }
 
-    /// That in the traced memory, and that on the host beside it.
+    /// Returns (device bytes, host bytes).
     fn compute_bytes(&self) -> (u64, u64) {
         let buffers = &self.log.compute_bytes;
         let is_the_hosts = |name: &str| name.starts_with("CPU") || name.ends_with("_Host");

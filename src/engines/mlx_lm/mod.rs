@@ -1,126 +1,124 @@
 //! `mlx-lm` as an arm.
 
+mod advice;
+
+use std::sync::Arc;
+
 use anyhow::{Result, ensure};
 
-use super::python::{self, Library, Package, as_tokens, one_of};
-use super::remedy::{CHUNKED_SCAN, Remedy};
-use super::spec::Spec;
-use super::tier::Tier;
-use super::{Arm, Shared};
-use crate::archive::trace::{Purpose, Trace};
-use crate::trace::{Device, Workload};
-use crate::util::units::MIB;
+use super::python::{Distribution, Flag, Library, Located, Package, flag, parse_version};
+use super::remedy::{CHUNKED_SCAN, Remedy, Symptom};
+use super::subject::DryRunOverrides;
+use super::{Advise, Load, Spec};
+use crate::archive::trace::Trace;
+use crate::trace::Device;
+use crate::util::units::{MIB, parse_tokens, parse_tokens_or_zero};
 
 /// mlx-lm's own `prefill_step_size`.
 const DEFAULT_STEP: usize = 2048;
 
-const LIBRARY: Library = Library {
-    script: "mlx_lm_arm.py",
-    packages: [
-        Package {
-            name: "mlx",
-            requirement: if cfg!(target_os = "macos") { "mlx" } else { "mlx[cpu]" },
-            option: "mlx",
-            tested: &["0.32.3"],
-        },
-        Package {
-            name: "mlx-lm",
-            requirement: "mlx-lm",
-            option: "version",
-            tested: &["0.32.2", "0.31.3"],
-        },
-    ],
-    installed_bytes: if cfg!(target_os = "macos") { 400 * MIB } else { 250 * MIB },
-    options: &[
-        ("step", as_tokens),
-        ("chunk", as_tokens),
-        ("kv_bits", |text| one_of(text, "a width for the cache", &["2", "4", "8"])),
-        ("kv_start", |text| Ok(super::parse_cached(text)?.to_string())),
-    ],
-    default_step: Some(DEFAULT_STEP),
-    // MLX tells nobody which arrays are alive, so its graph is always replayed.
-    traces_real_runs: false,
-    markers: |spec| {
-        let marker =
-            |bits| format!("the cache was quantized to {bits} bits|`kv_bits` does nothing");
-        spec.text("kv_bits").map(marker).into_iter().collect()
-    },
-    check: |spec, workload| {
+#[derive(Clone)]
+pub struct MlxLm {
+    step: Option<usize>,
+    chunk: Option<usize>,
+    kv_bits: Option<&'static str>,
+    kv_start: Option<usize>,
+    /// The version of MLX whose kernels a dry run assumes.
+    mlx: Option<String>,
+}
+
+impl Library for MlxLm {
+    const DISTRIBUTION: &Distribution = &Distribution {
+        script: "mlx_lm_arm.py",
+        packages: [
+            Package {
+                name: "mlx",
+                requirement: if cfg!(target_os = "macos") { "mlx" } else { "mlx[cpu]" },
+                option: "mlx",
+                tested: &["0.32.3"],
+            },
+            Package {
+                name: "mlx-lm",
+                requirement: "mlx-lm",
+                option: "version",
+                tested: &["0.32.2", "0.31.3"],
+            },
+        ],
+        installed_bytes: if cfg!(target_os = "macos") { 400 * MIB } else { 250 * MIB },
+        // MLX tells nobody which arrays are alive, so its graph is always replayed.
+        traces_real_runs: false,
+        can_assume_a_version: true,
+    };
+    const KEYS: &[&str] = &["step", "chunk", "kv_bits", "kv_start"];
+
+    fn parse(spec: &Spec, load: Load) -> Result<Self> {
+        let kv_bits = spec.one_of("kv_bits", "a width for the cache", &["2", "4", "8"])?;
         ensure!(
-            spec.text("kv_bits").is_none() || workload.concurrency == 1,
+            kv_bits.is_none() || load.requests() == 1,
             "mlx-lm cannot batch a quantized cache, and serves one request at a time with it: drop --concurrency or `kv_bits`"
         );
-        Ok(())
-    },
-    dry_flags: |spec, supposing| {
+        Ok(Self {
+            step: spec.get("step", parse_tokens)?,
+            chunk: spec.get("chunk", parse_tokens)?,
+            kv_bits,
+            kv_start: spec.get("kv_start", parse_tokens_or_zero)?,
+            mlx: spec.get("mlx", parse_version)?,
+        })
+    }
+
+    fn flags(&self) -> Vec<Flag> {
+        vec![
+            flag("--step", self.step),
+            flag("--chunk", self.chunk),
+            flag("--kv-bits", self.kv_bits),
+            flag("--kv-start", self.kv_start),
+        ]
+    }
+
+    fn dry_flags(&self, overrides: DryRunOverrides) -> Result<Vec<Flag>> {
         ensure!(
-            supposing.device != Some(Device::Cuda),
+            overrides.device != Some(Device::Cuda),
             "it is not traced for CUDA: use the arm transformers, or a GGUF"
         );
-        let flags = Spec { name: String::new(), options: Vec::new() }
-            .or("bits", supposing.bits)
-            .or("group_size", supposing.group_size)
-            .or("device", supposing.device.map(|it| it.name().to_lowercase()))
-            .or("mlx", spec.text("mlx"));
-        Ok(flags
-            .options
-            .iter()
-            .map(|(key, value)| format!("--{}={value}", key.replace('_', "-")))
-            .collect())
-    },
-    method: |trace| match trace.engine.device.as_str() {
-        "Metal" => [
-            "its own graph, replayed on shapes with Metal's kernels",
-            "This was checked against peaks that others published, and never on a Mac",
-            "It is MLX's own count, to which the footprint adds MLX's buffer cache. The rules for the kernels of MLX 0.32.1 and later were read in its source, and not held against a measurement",
-        ],
-        _ => [
-            "its own graph, replayed on shapes for MLX's CPU device (add --device metal for a Mac)",
-            "This is checked against MLX's own peak",
-            "It leaves out the buffer cache and a kernel's private scratch",
-        ],
-    },
-    remedy: |spec, symptom| match symptom.is_square && symptom.place.contains("ssm.py") {
-        true => Remedy::new(CHUNKED_SCAN, spec.with("chunk", 64)),
-        false => symptom.smaller_step(spec, "step", DEFAULT_STEP),
-    },
-    tiers,
-    command,
-};
-
-fn tiers(spec: &Spec, workload: Workload) -> Vec<Tier> {
-    let mut tiers = vec![Tier::of_steps(spec.clone(), DEFAULT_STEP, None)];
-    // Of its programs, only the one for a lone prompt is as it is traced with a quantized cache.
-    if (workload.cached, workload.concurrency) == (0, 1) {
-        tiers.extend([8, 4].map(|bits| {
-            let loss = format!("a cache in {bits} bits");
-            Tier::of_steps(spec.with("kv_bits", bits), DEFAULT_STEP, Some(loss))
-        }));
+        Ok(vec![
+            flag("--bits", overrides.bits),
+            flag("--group-size", overrides.group_size),
+            flag("--device", overrides.device.map(|it| it.name().to_lowercase())),
+            flag("--mlx", self.mlx.as_ref()),
+        ])
     }
-    tiers
-}
 
-fn command(spec: &Spec, model: &str, workload: Workload, trace: &Trace) -> Vec<String> {
-    let Workload { generate, cached, concurrency, .. } = workload;
-    let caches = trace.bytes_for(Purpose::KvCache) + trace.bytes_for(Purpose::RecurrentState);
-    // The server would keep the caches of ten more requests.
-    let (program, flags) = match (cached, concurrency) {
-        (0, 1) => ("generate", "--prompt -".into()),
-        (_, 1) => ("chat", String::new()),
-        (0, _) => ("server", format!("--decode-concurrency {concurrency} --prompt-cache-size 0")),
-        _ => {
-            ("server", format!("--decode-concurrency {concurrency} --prompt-cache-bytes {caches}"))
+    fn step(&self) -> Option<usize> {
+        self.step.or(Some(DEFAULT_STEP))
+    }
+
+    fn marker(&self) -> Option<String> {
+        Some(format!("the cache was quantized to {} bits|`kv_bits` does nothing", self.kv_bits?))
+    }
+
+    fn method(trace: &Trace) -> [&'static str; 3] {
+        match trace.device() {
+            Device::Metal => [
+                "its own graph, replayed on shapes with Metal's kernels",
+                "This was checked against peaks that others published, and never on a Mac",
+                "It is MLX's own count, to which the footprint adds MLX's buffer cache. The rules for the kernels of MLX 0.32.1 and later were read in its source, and not checked against a measurement",
+            ],
+            _ => [
+                "its own graph, replayed on shapes for MLX's CPU device (add --device metal for a Mac)",
+                "This is checked against MLX's own peak",
+                "It leaves out the buffer cache and a kernel's private scratch",
+            ],
         }
-    };
-    let mut words = vec![format!("mlx_lm.{program}"), "--model".into(), model.into()];
-    words.extend(format!("{flags} --max-tokens {generate}").split_whitespace().map(Into::into));
-    for (key, flag) in [("step", "--prefill-step-size"), ("kv_bits", "--kv-bits")] {
-        words.extend(spec.text(key).into_iter().flat_map(|value| [flag.into(), value.into()]));
     }
-    words.extend(spec.has("trust_remote_code", "true").then(|| "--trust-remote-code".into()));
-    words
-}
 
-pub fn read(spec: &Spec, shared: &Shared) -> Result<Box<dyn Arm>> {
-    python::read(&LIBRARY, spec, shared)
+    fn remedy(&self, spec: &Spec, symptom: &Symptom) -> Option<Remedy> {
+        if symptom.is_square && symptom.place.contains("ssm.py") {
+            return Remedy::new(CHUNKED_SCAN, spec.with("chunk", 64));
+        }
+        symptom.smaller_step(spec, "step", self.step()?)
+    }
+
+    fn advisor(located: Arc<Located<Self>>) -> Option<Arc<dyn Advise>> {
+        Some(located)
+    }
 }

@@ -11,7 +11,7 @@ use crate::trace::ledger::Book;
 use crate::trace::machine::Chip;
 use crate::trace::mlx::attention::{Attention, Version};
 use crate::trace::mlx::exported::{self, Step};
-use crate::trace::{Device, Workload, limits};
+use crate::trace::{Workload, limits};
 
 /// What a tracer in Python says that its engine did.
 #[derive(Deserialize)]
@@ -87,7 +87,7 @@ impl DryProcess {
         self.graphs.append(&mut traced.graphs);
         if let Some(steps) = &traced.steps {
             let steps = steps.iter().map(|&index| self.graphs.get(index));
-            traced.ledger = exported::replay(steps, Device::of(&traced.facts), chip)?;
+            traced.ledger = exported::replay(steps, traced.facts.device(), chip)?;
         }
         traced.summarize(true)
     }

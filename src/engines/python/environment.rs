@@ -122,7 +122,7 @@ impl Recipe {
         };
         ensure!(
             created,
-            "could not make a Python environment, for the reason above: installing uv may mend that"
+            "could not make a Python environment, for the reason above: installing uv may fix that"
         );
         let requirements: Vec<_> = self.requirements.iter().map(String::as_str).collect();
         let with_pip = |words: &[&str]| run(&python, &[&["-m", "pip", "install"], words].concat());

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 
 use super::environment::{Cuda, Recipe};
-use super::{Library, harness};
+use super::{Distribution, harness};
 use crate::archive::manifest::{ArmFacts, LibraryCopy, shell_line};
 use crate::archive::protocol::EngineFacts;
 use crate::engines::Place;
@@ -16,7 +16,7 @@ use crate::util::{files, units};
 
 /// What an arm asks of its interpreter.
 pub struct Request<'a> {
-    pub library: &'static Library,
+    pub library: &'static Distribution,
     /// For each of the library's packages, the version that it must have.
     pub versions: [Option<&'a str>; 2],
     /// The one that the arm names, and the one that is named for all arms.
@@ -153,7 +153,7 @@ fn is_release(found: &str, asked: &str) -> bool {
 }
 
 /// A remark on each package whose version the tracer was never run on.
-pub fn untested(library: &Library, copy: &LibraryCopy) -> Vec<String> {
+pub fn untested(library: &Distribution, copy: &LibraryCopy) -> Vec<String> {
     let remarks = library.packages.iter().filter_map(|package| {
         let found = copy.versions.get(package.name).map_or("of unknown version", String::as_str);
         let tested = units::listed(package.tested.iter().map(ToString::to_string));

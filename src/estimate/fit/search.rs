@@ -2,11 +2,11 @@
 
 use anyhow::{Context, Result};
 
-use super::{Oracle, Prediction, Question};
 use crate::archive::trace::Trace;
-use crate::engines::spec::Spec;
 use crate::engines::tier::Tier;
-use crate::sweep::arm::ArmSettings;
+use crate::engines::{Arm, Spec};
+use crate::estimate::{Estimator, Prediction, Question, Target};
+use crate::model::ModelRef;
 use crate::trace::limits::Limits;
 use crate::trace::machine::Machine;
 use crate::trace::{Device, Workload};
@@ -15,6 +15,7 @@ use crate::util::limits;
 /// A setting that changes the outputs is not offered for a prompt that is longer by less than this.
 const LEAST_GAIN: f64 = 1.05;
 
+/// One setting of an engine, at one prompt length.
 pub struct Choice {
     pub tokens: usize,
     pub trace: Trace,
@@ -30,7 +31,9 @@ pub struct Choice {
 pub struct Search<'a> {
     pub question: &'a Question,
     /// As the engine's command is to name it.
-    pub model: &'a str,
+    pub model: &'a ModelRef,
+    /// The engine, with the user's own options.
+    pub arm: &'a Arm,
     /// Without it, the longest prompt is searched for.
     pub tokens: Option<usize>,
 }
@@ -48,16 +51,12 @@ pub struct Findings {
 }
 
 impl Choice {
-    pub fn arm(&self) -> &str {
-        self.prediction.arm()
-    }
-
     pub fn excess(&self) -> f64 {
         self.limits.excess(&self.trace)
     }
 
     pub fn fits(&self) -> bool {
-        self.excess() <= 0.0
+        self.limits.fit(&self.trace)
     }
 
     /// This, unless the `earlier` one is about as close to fitting.
@@ -68,11 +67,10 @@ impl Choice {
 }
 
 impl Search<'_> {
-    /// Starts from the question's first arm.
     pub fn run(&self) -> Result<Findings> {
         let (question, mut found) = (self.question, Findings::default());
-        let tiers = |oracle: &mut Oracle| Ok(oracle.ready.arm.tiers(&question.subject));
-        for tier in question.ask_each(&question.settings.arms[..1], tiers)?.remove(0) {
+        let advisor = question.locate(self.arm)?.advisor.context("it has no command of its own")?;
+        for tier in advisor.tiers(&question.subject, question.scenario.workload(1)) {
             // A smaller cache is of no use where the weights alone do not fit.
             let is_too_heavy = |it: &Choice| it.trace.weights_bytes > it.limits.memory_bytes;
             if tier.loss.is_some() && found.closest.as_ref().is_some_and(is_too_heavy) {
@@ -104,7 +102,7 @@ impl Search<'_> {
 
     /// The longest prompt that the model takes. llama.cpp stops a reply at the end of the context.
     pub fn room(&self, choice: &Choice) -> usize {
-        let Workload { cached, generate, .. } = self.question.workload;
+        let Workload { cached, generate, .. } = self.question.scenario.workload(1);
         let reply = if self.question.subject.gguf.is_some() { generate } else { 0 };
         choice.prediction.context.map_or(limits::TOKENS, |it| it.saturating_sub(cached + reply))
     }
@@ -112,22 +110,22 @@ impl Search<'_> {
     fn ask<T: Send>(
         &self,
         arms: &[&Spec],
-        ask: impl Fn(&mut Oracle) -> Result<T> + Sync,
+        ask: impl Fn(&mut Estimator) -> Result<T> + Sync,
     ) -> Result<Vec<T>> {
-        let arms = arms.iter().map(|spec| ArmSettings::parse(&spec.to_string()));
-        self.question.ask_each(&arms.collect::<Result<Vec<_>>>()?, ask)
+        let arms: Vec<_> = arms.iter().map(|&spec| spec.clone().into()).collect();
+        self.question.ask_each(&arms, ask)
     }
 
-    fn choice(&self, oracle: &mut Oracle, tier: &Tier, tokens: usize) -> Result<Choice> {
-        let (prediction, trace) = (oracle.predict(&[tokens])?, oracle.at(tokens)?);
-        let (subject, workload) =
-            (&self.question.subject, Workload { tokens, ..self.question.workload });
+    fn choice(&self, estimator: &mut Estimator, tier: &Tier, tokens: usize) -> Result<Choice> {
+        let workload = self.question.scenario.workload(tokens);
+        let (prediction, trace) = (estimator.predict([workload])?, estimator.trace(workload)?);
+        let advisor = estimator.engine.advisor.as_ref().context("it has no command of its own")?;
         Ok(Choice {
             tokens,
             limits: prediction
                 .limits
                 .context("its device's limits are not known: add --machine or --budget")?,
-            command: oracle.ready.arm.command(self.model, subject, workload, &trace),
+            command: advisor.command(self.model, estimator.subject, workload, &trace),
             trace,
             prediction,
             loss: tier.loss.clone(),
@@ -139,7 +137,7 @@ impl Search<'_> {
     fn best_of(&self, tier: &Tier, tokens: usize) -> Result<Choice> {
         let at = |indices: &[usize]| {
             let arms: Vec<_> = indices.iter().map(|&index| &tier.arms[index]).collect();
-            self.ask(&arms, |oracle| self.choice(oracle, tier, tokens))
+            self.ask(&arms, |estimator| self.choice(estimator, tier, tokens))
         };
         let (mut too_large, mut fitting) = (0, tier.arms.len() - 1);
         let mut ends = at(&[too_large, fitting])?;
@@ -159,17 +157,17 @@ impl Search<'_> {
 
     /// It does not fit unless it takes a clearly longer prompt than the one that has been `reached`.
     fn longest_of(&self, tier: &Tier, reached: Option<usize>) -> Result<Choice> {
-        let longest = |oracle: &mut Oracle| {
-            let shortest = self.choice(oracle, tier, 1)?;
+        let longest = |estimator: &mut Estimator| {
+            let shortest = self.choice(estimator, tier, 1)?;
             let room = self.room(&shortest).max(1);
             let least =
                 reached.map_or(1, |it| ((it as f64 * LEAST_GAIN).ceil() as usize).min(room));
-            let choice = self.choice(oracle, tier, least)?;
+            let choice = self.choice(estimator, tier, least)?;
             if !choice.fits() {
                 return Ok(Err(choice));
             }
-            let context = room + self.question.workload.cached;
-            Ok(Ok(oracle.longest_prompt(choice.limits, Some(context))?.max(least)))
+            let workload = self.question.scenario.workload(1);
+            Ok(Ok(estimator.longest_prompt(workload, choice.limits, Some(room))?.max(least)))
         };
         match self.ask(&[&tier.arms[tier.arms.len() - 1]], longest)?.remove(0) {
             Ok(tokens) => self.best_of(tier, tokens),
@@ -181,8 +179,7 @@ impl Search<'_> {
 /// The known machine with the least memory on which `choice` would fit, and with its kind of GPU.
 /// The question is left on another machine.
 pub fn smallest_machine(question: &mut Question, choice: &Choice) -> Result<Option<Machine>> {
-    let device =
-        if Device::of(&choice.trace) == Device::Cuda { Device::Cuda } else { Device::Metal };
+    let device = if choice.trace.device() == Device::Cuda { Device::Cuda } else { Device::Metal };
     let own_chip = choice.prediction.machine.as_ref().and_then(|it| it.chip).unwrap_or_default();
     let mut machines = Machine::known()?;
     machines.retain(|it| it.device == device && it.working_set_bytes > choice.trace.weights_bytes);
@@ -191,16 +188,17 @@ pub fn smallest_machine(question: &mut Question, choice: &Choice) -> Result<Opti
     machines.reverse();
     machines.sort_by_key(|it| (it.memory_bytes, distance(it)));
     machines.dedup_by_key(|it| it.memory_bytes);
-    let (arm, mut trace) = ([ArmSettings::parse(choice.arm())?], choice.trace.clone());
+    let (arm, mut trace) = ([choice.prediction.arm.clone()], choice.trace.clone());
     for machine in machines {
-        let holds = |trace: &Trace| {
-            Limits::of(None, Some(&machine)).is_some_and(|it| it.excess(trace) <= 0.0)
-        };
+        let fits =
+            |trace: &Trace| Limits::new(None, Some(&machine)).is_some_and(|it| it.fit(trace));
         // The chip changes the peak, so a machine that may do is traced itself.
-        if Device::of(&trace) != device || holds(&trace) {
-            question.move_to(&machine);
-            trace = question.ask_each(&arm, |oracle| oracle.at(choice.tokens))?.remove(0);
-            if holds(&trace) {
+        if trace.device() != device || fits(&trace) {
+            question.subject.overrides = question.subject.overrides.on(&machine);
+            question.scenario.target = Target { machine: Some(machine.clone()), budget: None };
+            let workload = question.scenario.workload(choice.tokens);
+            trace = question.ask_each(&arm, |estimator| estimator.trace(workload))?.remove(0);
+            if fits(&trace) {
                 return Ok(Some(machine));
             }
         }

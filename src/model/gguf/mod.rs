@@ -16,13 +16,6 @@ pub struct Gguf {
     pub parts: Vec<Header>,
 }
 
-/// Whether `--model` names one: a file, or a hub id with a quantization.
-pub fn is_named_by(model: &str) -> bool {
-    let is_on_the_hub =
-        super::hub::split_quantization(model).is_some() && !Path::new(model).exists();
-    is_on_the_hub || (model.to_lowercase().ends_with(".gguf") && !Path::new(model).is_dir())
-}
-
 /// The names of all the files of the model that `name` is a part of, as llama.cpp numbers them.
 pub fn part_names(name: &str) -> Vec<String> {
     let split = || {

@@ -16,7 +16,6 @@ use super::shards::{self, INDEX, PICKLE_ADVICE, SINGLE};
 use super::source::{self, Need};
 use crate::util::{console, files};
 use client::{Client, Lacking, Metadata, Unreachable};
-pub use quantized::split_quantization;
 
 const CONFIG: &str = "config.json";
 const TOKENIZER_FILES: [&str; 5] = [
@@ -26,6 +25,13 @@ const TOKENIZER_FILES: [&str; 5] = [
     "chat_template.jinja",
     "generation_config.json",
 ];
+
+/// `org/name` or `org/name@revision`.
+#[derive(Clone, Debug)]
+pub struct HubId {
+    pub repository: String,
+    pub revision: Option<String>,
+}
 
 pub struct Repository {
     id: String,
@@ -37,33 +43,39 @@ pub struct Repository {
     unreachable: Cell<bool>,
 }
 
-impl Repository {
-    /// `org/name` or `org/name@revision`.
+impl HubId {
     pub fn parse(text: &str) -> Option<Self> {
-        let (id, revision) = text.split_once('@').unwrap_or((text, "main"));
+        let (id, revision) = text.split_once('@').map_or((text, None), |(id, it)| (id, Some(it)));
         let word = |part: &str| {
             part.starts_with(|first: char| first.is_ascii_alphanumeric())
                 && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
         };
-        let valid =
-            id.split('/').count() == 2 && id.split('/').chain(revision.split('/')).all(word);
+        let is_valid = id.split('/').count() == 2
+            && text.splitn(2, '@').flat_map(|it| it.split('/')).all(word);
+        is_valid.then(|| Self { repository: id.into(), revision: revision.map(Into::into) })
+    }
+
+    pub fn open(&self) -> Repository {
+        let (id, revision) = (&self.repository, self.revision.as_deref());
         let endpoint = variable("HF_ENDPOINT").unwrap_or("https://huggingface.co".into());
         let token_path = variable("HF_TOKEN_PATH").map_or(home().join("token"), PathBuf::from);
         let saved_token = || Some(files::read_text(&token_path).ok()?.trim().to_owned());
-        valid.then(|| Self {
+        Repository {
             id: id.into(),
-            revision: revision.into(),
+            revision: revision.unwrap_or("main").into(),
             folder: cache().join(format!("models--{}", id.replace('/', "--"))),
             client: Client {
                 endpoint: endpoint.trim_end_matches('/').into(),
                 token: variable("HF_TOKEN").or_else(saved_token),
                 no_proxy: variable("no_proxy").or(variable("NO_PROXY")).unwrap_or_default(),
-                model: text.into(),
+                model: revision.map_or(id.clone(), |revision| format!("{id}@{revision}")),
             },
             unreachable: Cell::new(false),
-        })
+        }
     }
+}
 
+impl Repository {
     /// Returns the snapshot's folder, which is named after its commit.
     pub fn download(&self, need: Need) -> Result<PathBuf> {
         let (commit, model) = (self.commit()?, &self.client.model);

@@ -10,12 +10,6 @@ use super::{Repository, offline, offline_advice, put};
 use crate::model::gguf::header::Header;
 use crate::model::gguf::{self, Gguf};
 
-/// The repository and the quantization.
-pub fn split_quantization(model: &str) -> Option<(Repository, &str)> {
-    let (id, quantization) = model.trim_start_matches("hf.co/").split_once(':')?;
-    Some((Repository::parse(id)?, quantization))
-}
-
 /// Whether the file holds a model in that quantization. `Q4_K` is in neither `IQ4_K` nor `Q4_K_M`.
 fn has_quantization(name: &str, quantization: &str) -> bool {
     let (name, quantization) = (name.to_lowercase(), quantization.to_lowercase());

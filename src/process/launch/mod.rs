@@ -43,8 +43,8 @@ pub struct Launch<'a> {
     pub timeout: Option<Duration>,
     /// What to ask of it, if it is a server.
     pub session: Option<server::Session>,
-    /// A built-in arm uses no GPU that NVML knows, and its load holds nothing but the weights.
-    pub is_builtin: bool,
+    /// Such an arm, which is built in, also uses no GPU that NVML knows.
+    pub loads_only_weights: bool,
 }
 
 enum Event {
@@ -65,7 +65,7 @@ fn lock<T>(shared: &Mutex<T>) -> MutexGuard<'_, T> {
 impl Launch<'_> {
     /// `None` if Ctrl-C cut the sample short.
     pub fn run(&self) -> Result<Option<(Run, Capture)>> {
-        let (meter, gpu) = (os::Meter::new(), (!self.is_builtin).then(GpuMeter::start));
+        let (meter, gpu) = (os::Meter::new(), (!self.loads_only_weights).then(GpuMeter::start));
         let mut load = LoadMeter::start();
         let (started, wall_clock) = (Instant::now(), SystemTime::now());
         let mut command = Command::new(self.executable);

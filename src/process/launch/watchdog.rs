@@ -138,7 +138,7 @@ impl<'a> Watchdog<'a> {
         if hides
             && os::REAPED_MARK_IS_RESET
             && self.launch.session.is_none()
-            && !self.launch.is_builtin
+            && !self.launch.loads_only_weights
         {
             watch.end_load();
         }

@@ -105,9 +105,10 @@ impl Plots<'_> {
                 continue;
             }
             let weights = self.manifest.shape().map_or(0.0, |shape| shape.weights_bytes as f64);
-            let is_builtin = |index: usize| self.manifest.plan.arms[index].builtin().is_some();
-            let predicted =
-                self.predicted(weights, |index| basis == Basis::Weights && is_builtin(index));
+            let arms = &self.manifest.plan.arms;
+            let predicted = self.predicted(weights, |index| {
+                basis == Basis::Weights && arms[index].loads_only_weights()
+            });
             let room = self.manifest.budget_bytes as f64 - weights;
             let shows_budget = room > 0.0 && room < highest(&predicted);
             let mut series = with_predictions(measured, predicted);

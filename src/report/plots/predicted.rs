@@ -5,10 +5,11 @@ use crate::archive::trace::{Purpose, Trace};
 use crate::estimate::Prediction;
 use crate::report::chart::axis::{Scale, Unit};
 use crate::report::chart::{Chart, GREY, Point, Series, Style};
+use crate::report::document::Block;
 use crate::util::units::size;
 
 type Part = (&'static str, usize, fn(&Trace) -> u64);
-/// From the bottom up, each with its colour. They add up to what is held against the limit.
+/// From the bottom up, each with its colour. They add up to what is checked against the limit.
 const PARTS: [Part; 5] = [
     ("weights", 1, |it| it.weights_bytes),
     ("KV cache", 2, |it| it.bytes_for(Purpose::KvCache)),
@@ -35,20 +36,21 @@ fn level(name: &str, dash: i32, bytes: u64) -> Series {
 }
 
 /// Each of the `arms` has its name in the legend.
-pub fn all(arms: &[(String, Prediction)]) -> Vec<Chart> {
+pub fn all(arms: &[(String, Prediction)], is_synthetic: bool) -> Vec<Block> {
     let curves = |figure: fn(&Trace) -> u64| -> Vec<_> {
         let curve = |(index, (label, arm)): (usize, &(String, Prediction))| Series {
             label: label.clone(),
             colour: Some(index),
             style: Style::Predicted,
             points: arm
-                .traces()
-                .map(|(it, trace)| Point::at(it.cell.tokens as f64, figure(trace) as f64))
+                .traces
+                .iter()
+                .map(|(tokens, trace)| Point::at(*tokens as f64, figure(trace) as f64))
                 .collect(),
         };
         arms.iter().enumerate().map(curve).collect()
     };
-    let traces = || arms.iter().flat_map(|(_, arm)| arm.traces()).map(|(_, trace)| trace);
+    let traces = || arms.iter().flat_map(|(_, arm)| arm.traces.iter()).map(|(_, trace)| trace);
     let (limits, machine) =
         arms.first().map(|(_, it)| (it.limits, it.machine.as_ref())).unwrap_or_default();
     let limit = || limits.map(|it| level("the limit", 12, it.memory_bytes));
@@ -71,20 +73,20 @@ pub fn all(arms: &[(String, Prediction)]) -> Vec<Chart> {
     for (label, arm) in arms {
         charts.push(chart(label.clone(), parts(arm).into_iter().chain(limit()).collect()));
     }
-    charts
+    charts.iter_mut().for_each(|chart| chart.label_synthetic(is_synthetic));
+    charts.into_iter().map(Block::Chart).collect()
 }
 
 /// From the top down, as the legend lists them.
 fn parts(arm: &Prediction) -> Vec<Series> {
-    let (mut series, mut heights) = (Vec::new(), vec![0.0; arm.cells.len()]);
+    let (mut series, mut heights) = (Vec::new(), vec![0.0; arm.traces.len()]);
     for (name, colour, bytes) in PARTS {
-        let points = arm.traces().zip(&mut heights).map(|((it, trace), height)| {
+        let points = arm.traces.iter().zip(&mut heights).map(|((tokens, trace), height)| {
             let below = std::mem::replace(height, *height + bytes(trace) as f64);
-            Point { x: it.cell.tokens as f64, y: *height, range: (below, *height) }
+            Point { x: *tokens as f64, y: *height, range: (below, *height) }
         });
         let points = points.collect();
-        if let Some(last) = arm.traces().last().map(|(_, trace)| bytes(trace)).filter(|&it| it > 0)
-        {
+        if let Some(last) = arm.traces.last().map(|(_, trace)| bytes(trace)).filter(|&it| it > 0) {
             let label = format!("{name}, {} at the longest", size(last));
             series.insert(0, Series { label, colour: Some(colour), style: Style::Area, points });
         }

@@ -8,7 +8,7 @@ use serde_json::json;
 use walkdir::WalkDir;
 
 use crate::engines::Place;
-use crate::model::source::{self, Need};
+use crate::model::source::Need;
 use crate::process::probe::host;
 use crate::sweep::arm::ArmSettings;
 use crate::sweep::settings::Settings;
@@ -27,17 +27,14 @@ pub fn of(settings: &Settings, arms: &[ArmSettings]) -> Result<String> {
         .collect();
     variables.retain(|variable| !OF_THE_SESSION.iter().any(|start| variable.starts_with(start)));
     variables.sort();
-    let model = settings
-        .model
-        .as_ref()
-        .and_then(|(name, base)| source::locate(name, base, Need::Config).ok());
+    let model = settings.model.as_ref().and_then(|model| model.locate(Need::Config).ok());
     let (host, tuning) = (host::describe(), settings.shared.tuning);
     let identity = json!({
         "arms": arms.iter().map(|arm| of_arm(arm, &settings.base)).collect::<Vec<_>>(),
         "extent": [json!(settings.tokens), json!(settings.reps), json!(settings.generate), json!(settings.budget_bytes)],
         "limits": [json!(settings.timeout), json!(settings.admission)],
         "shared": [json!(format!("{tuning:?} {:?}", settings.shared.load)), json!(settings.shared.python), json!(settings.parameters)],
-        "model": [json!(settings.model), json!(model.map(|it| stamps(&it.folder, 1)))],
+        "model": [json!(format!("{:?}", settings.model)), json!(model.map(|it| stamps(&it.folder, 1)))],
         "prompts": settings.prompts.iter().map(|it| (&it.name, &it.text, it.generate)).collect::<Vec<_>>(),
         "prompt_file": settings.prompt_file.as_deref().map(files::sha256_of_file).transpose()?,
         // A script in the working tree may import any other there.

@@ -56,7 +56,7 @@ pub fn check(
             });
         };
         let (predicted, footprint) = (trace.allocator_bytes(), footprint_bytes(trace, None));
-        if arm.arm.is_calibrated(trace) {
+        if arm.engine.as_ref().is_some_and(|it| it.options.is_calibrated(trace)) {
             let tolerance = MIB + predicted / 10;
             judge(
                 &ALLOCATOR_PEAK,
@@ -65,7 +65,7 @@ pub fn check(
                 predicted + tolerance,
             );
             judge(&PROCESS_PEAK, footprint, 0, footprint);
-        } else if Device::of(trace) == Device::Cpu {
+        } else if trace.device() == Device::Cpu {
             judge(&PROCESS_PEAK, footprint, 0, trace.upper_bytes());
         } else {
             // A GPU that keeps up with the host frees buffers sooner, so a lower peak is no fault.

@@ -13,13 +13,16 @@ use crate::model::encoding::Dtype;
 use crate::process::probe::os;
 use crate::runtime::backend::{Engine, EngineKind, with_engine};
 use crate::trace::ledger::Label;
+use crate::util::spelling::choice;
 use crate::util::units::MIB;
 
 pub const SUBCOMMAND: &str = "__hold";
 /// Long enough for many of the driver's readings.
 const HOLD: Duration = Duration::from_millis(300);
 
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+#[derive(
+    Clone, Copy, PartialEq, strum::VariantArray, strum::VariantNames, strum::IntoStaticStr,
+)]
 pub enum Kind {
     Heap,
     /// Freed at once, so that only the kernel's own mark can show it.
@@ -29,12 +32,6 @@ pub enum Kind {
     Child,
     MemoryFile,
     Mlx,
-}
-
-#[derive(clap::Parser)]
-struct Args {
-    kind: Kind,
-    mib: usize,
 }
 
 /// Only a read of every page makes sure that it was written.
@@ -52,7 +49,8 @@ fn written(mut file: File, mib: usize) -> Result<File> {
 }
 
 pub fn hold() -> Result<()> {
-    let Args { kind, mib } = clap::Parser::parse_from(std::env::args_os().skip(1));
+    let word = |index| std::env::args().nth(index).unwrap_or_default();
+    let (kind, mib): (Kind, usize) = (choice(&word(2), "a kind of memory")?, word(3).parse()?);
     let bytes = mib * MIB as usize;
     match kind {
         Kind::Heap => wait_with(touched(bytes)),

@@ -3,9 +3,9 @@
 mod estimates;
 pub mod holder;
 
-use anyhow::{Context, Result};
-use clap::ValueEnum;
+use anyhow::Result;
 use serde::Serialize;
+use strum::VariantArray;
 
 use crate::analysis::Summary;
 use crate::analysis::figures::{ALLOCATOR_PEAK, Figure, PROCESS_PEAK};
@@ -106,11 +106,11 @@ fn check_probes(diagnosis: &mut Diagnosis) -> Result<()> {
     let is_here = |kind: &&Kind| {
         (**kind != Kind::Mlx || cfg!(feature = "mlx")) && (**kind != Kind::MemoryFile || !IS_MAC)
     };
-    let kinds: Vec<Kind> = Kind::value_variants().iter().filter(is_here).copied().collect();
+    let kinds: Vec<Kind> = Kind::VARIANTS.iter().filter(is_here).copied().collect();
     let program = std::env::current_exe()?.display().to_string();
     let mut arms = Vec::new();
     for kind in &kinds {
-        let name = kind.to_possible_value().context("a kind has no name")?.get_name().to_owned();
+        let name = <&str>::from(kind).to_owned();
         let command = [&program, holder::SUBCOMMAND, &name, "{tokens}"].map(String::from);
         arms.push(ArmSettings::new(ArmPlan {
             compare_output: false,

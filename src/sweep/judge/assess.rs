@@ -5,6 +5,7 @@ use anyhow::Result;
 use super::attribution::MarkerRules;
 use super::crash;
 use super::printed::Printed;
+use crate::analysis::work::cut_short;
 use crate::archive::log::{Ending, Log};
 use crate::archive::manifest::Manifest;
 use crate::archive::plan::{ArmPlan, Runner};
@@ -85,21 +86,6 @@ pub fn failure(arm: &ArmPlan, log: &Log, printed: &Printed) -> Option<Problem> {
     let fewest = log.run.serving.as_ref().and_then(|serving| serving.fewest_prompt_tokens);
     let counted = fewest.or(printed.measured.counted_tokens)?;
     Some((Status::Failed, cut_short(arm, log.slot.cell.tokens, counted)?))
-}
-
-/// Why `counted` tokens are not the prompt of `sent`, if they are not.
-pub fn cut_short(arm: &ArmPlan, sent: usize, counted: usize) -> Option<String> {
-    // Text that is cut at a token may encode a little differently, and later requests open with
-    // words of their own.
-    let slack = 2 + sent / 200 + if arm.requests() > 1 { 12 } else { 0 };
-    (counted + slack < sent || counted == 0).then(|| {
-        format!(
-            "the prompt was cut short: it counted {} of {}. Raise the arm's context or, if it has \
-             another tokenizer, name its `model` in the plan",
-            units::count(counted),
-            units::tokens(sent)
-        )
-    })
 }
 
 struct Judge<'a> {

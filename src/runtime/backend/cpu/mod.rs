@@ -132,7 +132,8 @@ impl Engine for Cpu {
                 self.level.name,
                 self.threads,
                 self.products_in_words()
-            ),
+            )
+            .into(),
             ..EngineFacts::default()
         })
     }

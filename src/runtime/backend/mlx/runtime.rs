@@ -82,7 +82,7 @@ pub fn facts(device: Device) -> Result<EngineFacts> {
     Ok(EngineFacts {
         name: "mlx".into(),
         version: version()?,
-        device: device.name().into(),
+        device: device.into(),
         memory_limit_bytes: Some(read(sys::mlx_get_memory_limit)?),
         cache_limit_bytes: Some(cache_limit),
         working_set_bytes: device_size(WORKING_SET),

@@ -1,0 +1,215 @@
+//! The best settings with which each of several models fits a machine.
+
+mod notes;
+mod search;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Serialize, Serializer};
+
+use super::{Prediction, Question, Scenario, summary};
+use crate::engines;
+use crate::model::ModelRef;
+use crate::trace::machine::Machine;
+use crate::util::units;
+use search::{Choice, Search, smallest_machine};
+
+/// Tried in turn, after the weights as they are stored, where those are not quantized.
+const FEWER_BITS: [usize; 2] = [8, 4];
+/// Among the `bits`, this stands for the weights as they are stored.
+pub const AS_STORED: usize = 16;
+
+/// What `fit` is asked.
+pub struct Request {
+    pub models: Vec<ModelRef>,
+    /// Without it, the longest prompt is searched for.
+    pub tokens: Option<usize>,
+    pub engines: Vec<String>,
+    /// The formats to try. Empty for the default ones.
+    pub bits: Vec<usize>,
+    pub scenario: Scenario,
+}
+
+/// One choice for one model.
+#[derive(Serialize)]
+pub struct Row {
+    #[serde(serialize_with = "by_name")]
+    pub model: ModelRef,
+    /// Absent for the weights as they are stored.
+    pub bits: Option<usize>,
+    pub arm: String,
+    pub tokens: usize,
+    pub fits: bool,
+    pub predicted_allocator_bytes: u64,
+    pub predicted_bytes: u64,
+    pub upper_bytes: u64,
+    /// What is left of the limit. It is negative where that is passed.
+    pub room_bytes: i64,
+    pub lossless: bool,
+    /// What changes the outputs.
+    pub losses: Vec<String>,
+    pub command: Vec<String>,
+    /// What a user must know or do before the command.
+    pub notes: Vec<String>,
+    /// For one that does not fit.
+    pub smallest_machine: Option<String>,
+    #[serde(skip)]
+    pub choice: Choice,
+}
+
+/// What `fit --json` prints.
+#[derive(Default, Serialize)]
+pub struct Answer {
+    /// For each model, best first.
+    pub choices: Vec<Row>,
+    pub machine: Option<Machine>,
+    pub generate: usize,
+    pub cached: usize,
+    pub concurrency: usize,
+    pub synthetic_weights: bool,
+    pub methods: Vec<String>,
+    pub warnings: Vec<String>,
+}
+
+fn by_name<S: Serializer>(model: &ModelRef, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_str(&model.name)
+}
+
+impl Request {
+    pub fn answer(&self) -> Result<Answer> {
+        let workload = self.scenario.workload(1);
+        let mut answer = Answer {
+            generate: workload.generate,
+            cached: workload.cached,
+            concurrency: workload.concurrency,
+            ..Answer::default()
+        };
+        for model in &self.models {
+            self.search(model, &mut answer).with_context(|| format!("the model {model}"))?;
+        }
+        let predictions = || answer.choices.iter().map(|row| &row.choice.prediction);
+        answer.warnings.extend(summary::warnings(predictions()));
+        answer.methods = summary::methods(predictions());
+        answer.machine = predictions().find_map(|it| it.machine.clone());
+        Ok(answer)
+    }
+
+    fn question(&self, model: &ModelRef, bits: Option<usize>) -> Result<Question> {
+        let mut scenario = self.scenario.clone();
+        scenario.overrides.bits = bits;
+        scenario.overrides.group_size = bits.and(scenario.overrides.group_size);
+        Question::new(model, scenario)
+    }
+
+    /// The formats to try, from the most bits down.
+    fn levels(&self, model: &ModelRef) -> Vec<Option<usize>> {
+        let mut levels = self.bits.clone();
+        if model.is_gguf() && (levels.is_empty() || !self.models.iter().all(ModelRef::is_gguf)) {
+            return vec![None];
+        }
+        if levels.is_empty() {
+            levels = [&[AS_STORED][..], &FEWER_BITS].concat();
+        }
+        levels.sort_by(|a, b| b.cmp(a));
+        levels.dedup();
+        levels.into_iter().map(|bits| (bits != AS_STORED).then_some(bits)).collect()
+    }
+
+    /// Adds the choices that fit, or else the one that comes closest.
+    fn search(&self, model: &ModelRef, answer: &mut Answer) -> Result<()> {
+        let (arm, mut rows, mut closest) =
+            (engines::advised(&self.engines, model)?, Vec::new(), None);
+        for (index, bits) in self.levels(model).into_iter().enumerate() {
+            let (question, copy) = (self.question(model, bits)?, notes::copy_to_run(model, bits));
+            let search =
+                Search { question: &question, model: &copy, arm: &arm, tokens: self.tokens };
+            let found = search.run()?;
+            let any =
+                found.fitting.first().or(found.closest.as_ref()).context("no setting was tried")?;
+            let (room, trace) = (search.room(any), &any.trace);
+            ensure!(
+                any.tokens <= room,
+                "its context leaves room for a prompt of {}: ask for fewer --tokens, --cached or --generate",
+                units::tokens(room)
+            );
+            let is_quantized = bits.is_none()
+                && trace.parameters.is_some_and(|it| 2 * trace.weights_bytes < 3 * it);
+            let row = |choice| Row::new(&question, model, bits, index > 0, choice);
+            rows.extend(found.fitting.into_iter().map(row).collect::<Result<Vec<_>>>()?);
+            let failing = found.closest.map(row).transpose()?;
+            answer.warnings.extend(
+                found
+                    .refusal
+                    .map(|it| format!("A quantized cache is not offered for {model}: {it}")),
+            );
+            answer.synthetic_weights |= question.subject.is_synthetic();
+            closest = failing.map(|row| (row, question)).or(closest);
+            if self.bits.is_empty() && (found.is_settled || is_quantized) {
+                break;
+            }
+        }
+        rows.sort_by_key(|row| !row.lossless);
+        if let Some((mut row, mut question)) = closest.filter(|_| rows.is_empty()) {
+            row.smallest_machine = smallest_machine(&mut question, &row.choice)?.map(|it| it.name);
+            rows.push(row);
+        }
+        answer.choices.extend(rows);
+        Ok(())
+    }
+
+    /// The curve of each choice, with its label. A single model also gets the engine's defaults.
+    pub fn curves(&self, answer: &Answer) -> Result<Vec<(String, Prediction)>> {
+        let mut curves = Vec::new();
+        for row in &answer.choices {
+            let (mut arms, default) = (
+                vec![row.choice.prediction.arm.clone()],
+                engines::advised(&self.engines, &row.model)?,
+            );
+            if curves.is_empty() && self.models.len() == 1 && default.name != row.arm {
+                arms.push(default);
+            }
+            let model = (self.models.len() > 1).then(|| format!("{}, ", row.model));
+            let prefix: String =
+                model.into_iter().chain(row.bits.map(|it| format!("{it}-bit, "))).collect();
+            let own = self.question(&row.model, row.bits)?.curves(&arms, &[row.tokens])?;
+            curves.extend(own.into_iter().map(|it| (format!("{prefix}{}", it.arm.name), it)));
+        }
+        Ok(curves)
+    }
+}
+
+impl Row {
+    fn new(
+        question: &Question,
+        model: &ModelRef,
+        bits: Option<usize>,
+        has_fewer_bits: bool,
+        choice: Choice,
+    ) -> Result<Self> {
+        let command = match &choice.command {
+            Err(error) if choice.fits() => {
+                bail!("{} would fit, but {error}", choice.prediction.arm.name)
+            }
+            command => command.as_ref().cloned().unwrap_or_default(),
+        };
+        let of_weights =
+            bits.filter(|_| has_fewer_bits).map(|bits| format!("weights in {bits} bits"));
+        let losses: Vec<_> = of_weights.into_iter().chain(choice.loss.clone()).collect();
+        Ok(Self {
+            model: model.clone(),
+            bits,
+            arm: choice.prediction.arm.name.clone(),
+            tokens: choice.tokens,
+            fits: choice.fits(),
+            predicted_allocator_bytes: choice.trace.allocator_bytes(),
+            predicted_bytes: choice.trace.predicted_bytes(),
+            upper_bytes: choice.trace.upper_bytes(),
+            room_bytes: choice.limits.memory_bytes as i64 - choice.trace.upper_bytes() as i64,
+            lossless: losses.is_empty(),
+            losses,
+            command,
+            notes: notes::before_the_command(question, model, bits, &choice),
+            smallest_machine: None,
+            choice,
+        })
+    }
+}

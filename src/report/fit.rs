@@ -1,0 +1,84 @@
+//! What `fit` says, on a terminal or a page.
+
+use super::document::{Block, Document, Table};
+use crate::archive::manifest::shell_line;
+use crate::estimate::fit::{Answer, Request, Row};
+use crate::util::units::{self, count, counted, listed, size};
+
+/// Its first two blocks are a sentence and the table.
+pub fn document(answer: &Answer, request: &Request) -> Document {
+    let rows = answer.choices.iter().map(|row| {
+        vec![
+            row.model.to_string(),
+            row.bits.map_or("as stored".into(), |bits| format!("{bits}-bit")),
+            row.arm.clone(),
+            count(row.tokens),
+            size(row.predicted_allocator_bytes),
+            if row.fits { size(row.room_bytes as u64) } else { "does not fit".into() },
+            if row.lossless {
+                "unchanged".into()
+            } else {
+                format!("changed by {}", listed(row.losses.clone()))
+            },
+        ]
+    });
+    let tokens = if request.tokens.is_some() { ">tokens" } else { ">longest prompt" };
+    let headers = ["model", "weights", "settings", tokens, ">peak", ">room left", "outputs"];
+    let mut document = Document {
+        title: format!("Will {} fit?", listed(request.models.iter().map(ToString::to_string))),
+        blocks: vec![
+            Block::Paragraph(assumptions(answer, request)),
+            Block::Table(Table::new(&headers, rows)),
+        ],
+    };
+    for row in &answer.choices {
+        document.blocks.extend(advice(row, answer.choices.len() > 1));
+    }
+    document.section("Warnings", [Block::List(answer.warnings.clone())]);
+    document.section("How it was predicted", [Block::List(answer.methods.clone())]);
+    document
+}
+
+fn assumptions(answer: &Answer, request: &Request) -> String {
+    let limit = size(answer.choices.first().map_or(0, |row| row.choice.limits.memory_bytes));
+    let place = match answer.machine.as_ref().filter(|_| request.scenario.target.budget.is_none()) {
+        Some(it) => format!("On {}, where {} may use {limit}", it.name, it.device.name()),
+        None => format!("In {limit}"),
+    };
+    let cached =
+        (answer.cached > 0).then(|| format!(" after {} in the cache", count(answer.cached)));
+    format!(
+        "{place}, for {} with a reply of {}{}. These are predictions{}, and the room is what is left after a margin.",
+        counted(answer.concurrency, "request"),
+        units::tokens(answer.generate),
+        cached.unwrap_or_default(),
+        if answer.synthetic_weights { " for synthetic weights" } else { "" }
+    )
+}
+
+fn advice(row: &Row, is_one_of_several: bool) -> Vec<Block> {
+    let bits = row.bits.map(|bits| format!(" in {bits} bits")).unwrap_or_default();
+    let subject = format!("{}{bits} with {}", row.model, row.arm);
+    if !row.fits {
+        let machine = row
+            .smallest_machine
+            .as_ref()
+            .map_or("It is too large for any machine that is listed.".into(), |name| {
+                format!("The smallest machine on which it would is {name}.")
+            });
+        let verdict = row.choice.limits.verdict(&row.choice.trace);
+        let sentence =
+            format!("Nothing fits. The closest is {subject}, which {verdict}. {machine}");
+        let hint = row.choice.prediction.wired_limit_hint(&row.choice.trace);
+        let hint = hint.map(|it| format!("It would fit after `{it}`."));
+        return vec![Block::Strong(
+            [sentence].into_iter().chain(hint).collect::<Vec<_>>().join(" "),
+        )];
+    }
+    let heading = if is_one_of_several { format!("For {subject}, type") } else { "Type".into() };
+    let notes = row.notes.iter().cloned().map(Block::Note);
+    [Block::Heading(heading), Block::Code(shell_line(&row.command))]
+        .into_iter()
+        .chain(notes)
+        .collect()
+}
