@@ -1,5 +1,8 @@
 """Older releases of the engines, which the binary installs for itself."""
 
+import json
+import shutil
+
 from test_outside_arms import CHECKPOINTS, run
 
 
@@ -25,3 +28,17 @@ def test_fit_gives_no_flag_that_an_old_release_lacks():
     flags += ["mlx-lm:version=0.31.3:trust_remote_code=true", "--tokens"]
     assert run(*flags, 10)["choices"][0]["command"][-1] == "--trust-remote-code"
     assert "has no flag --prefill-step-size" in run(*flags, 2000, code=2)
+
+
+def test_a_checkpoints_own_code_needs_consent_on_every_release(tmp_path):
+    shutil.copytree(CHECKPOINTS / "llama3-bf16", tmp_path, dirs_exist_ok=True)
+    config = json.loads((tmp_path / "config.json").read_text()) | {"model_file": "mine.py"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    code = f"open({str(tmp_path / 'ran')!r}, 'w')\nfrom mlx_lm.models.llama import Model, ModelArgs"
+    (tmp_path / "mine.py").write_text(code)
+    flags = ["estimate", "--model", tmp_path, "--tokens", 10, "--arms"]
+    for arm in ("mlx-lm:version=0.31.3", "mlx-lm"):
+        assert "trust_remote_code=true" in run(*flags, arm, code=2)
+    assert not (tmp_path / "ran").exists()
+    run(*flags, "mlx-lm:version=0.31.3:trust_remote_code=true")
+    assert (tmp_path / "ran").exists()

@@ -1,6 +1,7 @@
 """The `mlx-lm` arm: one sample, or dry runs from the config alone."""
 
 import argparse
+import functools
 import gc
 import inspect
 import os
@@ -59,7 +60,16 @@ def allocator() -> dict[str, int]:
 def load(args: argparse.Namespace, lazy: bool = False) -> Any:
     from mlx_lm.utils import load_model
 
-    trust = {"trust_remote_code": True} if args.trust_remote_code else {}
+    # Before 0.32, mlx-lm runs such a file unasked.
+    if (
+        own_code := formats.read_config(args.model).get("model_file")
+    ) and not args.trust_remote_code:
+        raise SystemExit(
+            f"loading this checkpoint would run its own Python ({own_code}): if you trust it, "
+            "add the option trust_remote_code=true"
+        )
+    asks = "trust_remote_code" in inspect.signature(load_model).parameters
+    trust = {"trust_remote_code": args.trust_remote_code} if asks else {}
     read = mx.load
 
     # mlx-lm adds 1 to some gains as it loads them, which would round in the stored type.
@@ -187,7 +197,7 @@ def prepare_dry_runs(args: argparse.Namespace) -> Any:
     gc.set_threshold(1_000_000)
     if on_metal:
         import_without_tokenizers()
-    from . import dry, kernels, weights
+    from . import dry, kernels, loads, weights
 
     kernels.install(recorder, args.mlx)
     remarks = follow_scans(args.chunk, lambda _: None)
@@ -208,7 +218,7 @@ def prepare_dry_runs(args: argparse.Namespace) -> Any:
         "assumptions": assumed,
         "context_tokens": formats.setting(config, formats.CONTEXT_KEYS),
     }
-    return dry.DryRuns(recorder, model, args, facts, remarks).trace
+    return functools.partial(loads.trace, dry.DryRuns(recorder, model, args, facts, remarks))
 
 
 def main() -> None:
@@ -218,6 +228,7 @@ def main() -> None:
     flags.add_argument("--mlx", default=mx.__version__, help="whose kernels a dry run assumes")
     flags.add_argument("--bits", type=int, help="quantize a dry run's weights")
     flags.add_argument("--group-size", type=int)
+    flags.add_argument("--server", choices=["keep", "forget"], help="trace mlx_lm.server")
     flags.add_argument("--kv-bits", type=int)
     flags.add_argument("--kv-start", type=int, help="tokens from which the cache is quantized")
     args = protocol.arm_flags(flags)
