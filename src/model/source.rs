@@ -60,16 +60,21 @@ impl ModelRef {
                 local(gguf::part_paths(path).swap_remove(0))
             }
             Kind::Hub(id) => {
-                let folder = id.open().download(need)?;
+                let folder = id.open(need).download(need)?;
                 let commit = folder.file_name().map(|name| name.to_string_lossy().into_owned());
                 Ok(Located { folder, commit })
             }
             Kind::HubGguf(id, quantization) => {
-                let (folder, commit) = id.open().download_gguf(quantization)?;
+                let (folder, commit) = id.open(Need::Gguf).download_gguf(quantization)?;
                 Ok(Located { folder, commit: Some(commit) })
             }
             Kind::ConfigFile(_) => {
                 bail!("{self} is a file: give the folder that holds the model's config.json")
+            }
+            Kind::Unknown if self.name.contains(':') => {
+                bail!(
+                    "there is no file {self}, and Ollama's store has no such model: run `ollama pull {self}`, or set OLLAMA_MODELS"
+                )
             }
             Kind::Preset | Kind::Unknown => bail!(
                 "there is no folder {self}: a model is a folder, a .gguf file, a hub id (org/name) or `demo`. A dry run also takes a config file, or a preset: {}",
@@ -81,7 +86,7 @@ impl ModelRef {
     /// It downloads no weights.
     pub fn gguf_headers(&self) -> Result<Gguf> {
         match &self.kind {
-            Kind::HubGguf(id, quantization) => id.open().gguf_headers(quantization),
+            Kind::HubGguf(id, quantization) => id.open(Need::Config).gguf_headers(quantization),
             _ => Gguf::open(&self.locate(Need::Gguf)?.folder),
         }
     }
@@ -106,7 +111,7 @@ pub fn move_beside_its_headers(
     };
     let folder = scratch.join("hollow");
     std::fs::create_dir(&folder)?;
-    if let Err(error) = id.open().write_hollow_shards(snapshot, &folder) {
+    if let Err(error) = id.open(Need::Config).write_hollow_shards(snapshot, &folder) {
         note(&format!(
             "warning: the weights are sized from the config alone, since this could not be read: {error:#}"
         ));

@@ -26,7 +26,8 @@ fn answer(request: &Request) -> Response<std::io::Cursor<Vec<u8>>> {
         Response::from_data([]).with_status_code(status).with_header(header("x-error-code", code))
     };
     if request.url() == "/api/models/org/quantized/revision/main" {
-        let names = ["m-IQ4_K.gguf", "m-Q4_K_M.gguf", "mmproj-Q4_K.gguf", "a/m-Q4_K.gguf"];
+        let names =
+            ["a/m-Q4_K.gguf", "m-IQ4_K.gguf", "m-Q4_K_M.gguf", "mmproj-Q4_K.gguf", "mtp-Q4_K.gguf"];
         let listing = json!({"sha": COMMIT, "siblings": names.map(|it| json!({"rfilename": it}))});
         return Response::from_data(listing.to_string());
     }
@@ -72,6 +73,10 @@ impl Hub {
                 let mut requests = requests.lock().unwrap();
                 let response = match requests.is_empty() && request.url().contains("/busy/") {
                     true => Response::from_data([]).with_status_code(503),
+                    false if requests.is_empty() && request.url().contains("/limited/") => {
+                        let limit = Header::from_bytes("RateLimit", r#""api";r=0;t=1"#).unwrap();
+                        Response::from_data([]).with_status_code(429).with_header(limit)
+                    }
                     false => answer(&request),
                 };
                 requests.push(request.url().into());
@@ -158,7 +163,7 @@ fn a_download_that_was_cut_off_is_continued() {
     let start = [b" {", &whole[2..100]].concat();
     std::fs::create_dir_all(hub.desk.path(blobs)).unwrap();
     hub.desk.write(&format!("{blobs}/config-json.incomplete"), &start);
-    hub.run("estimate --model org/tiny", &[]).exits(0);
+    hub.run("sweep --model org/tiny --tokens 20 --reps 1 --arms chunked", &[]).exits(0);
     assert_eq!(
         hub.desk.read(&format!("{blobs}/config-json")).as_bytes(),
         [&start, &whole[100..]].concat()
@@ -232,4 +237,38 @@ fn only_the_header_of_a_gguf_is_fetched_for_an_estimate() {
     hub.run("sweep --model org/quantized:Q4_K --arms llama.cpp:bin=tools", &[]).exits(2);
     let snapshot = format!("hf/hub/models--org--quantized/snapshots/{COMMIT}/a/m-Q4_K.gguf");
     assert!(std::fs::read(hub.desk.path(&snapshot)).unwrap() == gguf().0);
+}
+
+#[test]
+fn a_rate_limit_is_waited_out() {
+    Hub::start().run("estimate --model org/limited", &[]).exits(0).says(&["waiting 1 s"]);
+}
+
+#[test]
+fn a_dry_run_changes_nothing_that_other_tools_read() {
+    let hub = Hub::start();
+    install_llama_cpp(&hub.desk);
+    let refs = ["quantized", "tiny"].map(|name| format!("hf/hub/models--org--{name}/refs"));
+    for folder in &refs {
+        std::fs::create_dir_all(hub.desk.path(folder)).unwrap();
+        hub.desk.write(&format!("{folder}/main"), "f".repeat(40));
+    }
+    hub.run("estimate --model org/tiny", &[]).exits(0);
+    hub.run("estimate --model org/quantized:Q4_K --arms llama.cpp:bin=tools", &[]).exits(0);
+    assert_eq!(hub.desk.files("hf").len(), 2);
+    assert_eq!(
+        refs.map(|it| hub.desk.read(&format!("{it}/main"))),
+        ["f".repeat(40), "f".repeat(40)]
+    );
+}
+
+#[test]
+fn the_command_pins_the_file_that_was_sized_under_a_name_that_llama_cpp_takes() {
+    let hub = Hub::start();
+    install_llama_cpp(&hub.desk);
+    for name in ["org/quantized:Q4_K", "hf.co/org/quantized:Q4_K", "org/quantized@main:Q4_K"] {
+        let ran = hub.run(&format!("fit --model {name} --engines llama.cpp:bin=tools"), &[]);
+        ran.exits(0)
+            .says(&["-hf org/quantized:Q4_K --hf-file a/m-Q4_K.gguf", "sized is a/m-Q4_K.gguf"]);
+    }
 }

@@ -10,11 +10,13 @@ use anyhow::{Context, Result, bail, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 use ureq::{RedirectAuthHeaders, Request, Response};
 
+use crate::util::console::note;
+
 const REDIRECTS: u32 = 5;
 const FIRST_RANGE: usize = 1024;
 const RETRIES: u32 = 4;
 const FIRST_WAIT: Duration = Duration::from_millis(500);
-const LONGEST_WAIT: Duration = Duration::from_secs(60);
+const LONGEST_WAIT: Duration = Duration::from_secs(300);
 
 pub struct Client {
     pub endpoint: String,
@@ -118,10 +120,22 @@ impl Client {
         for attempt in 0..RETRIES {
             match request.clone().call() {
                 Err(ureq::Error::Status(408 | 429 | 500 | 502..=504, response)) => {
+                    // The hub's own header is like `"api";r=0;t=20`.
+                    let reset = response.header("ratelimit").filter(|_| response.status() == 429);
+                    let reset = reset
+                        .and_then(|it| it.split(';').find_map(|it| it.trim().strip_prefix("t=")));
                     let asked =
-                        response.header("retry-after").and_then(|seconds| seconds.parse().ok());
-                    let wait = asked.map_or(FIRST_WAIT * (1 << attempt), Duration::from_secs);
-                    std::thread::sleep(wait.min(LONGEST_WAIT));
+                        response.header("retry-after").or(reset).and_then(|it| it.parse().ok());
+                    let wait = asked
+                        .map_or(FIRST_WAIT * (1 << attempt), Duration::from_secs)
+                        .min(LONGEST_WAIT);
+                    if asked.is_some() {
+                        note(&format!(
+                            "The hub limits our requests: waiting {} s, as it asks.",
+                            wait.as_secs()
+                        ));
+                    }
+                    std::thread::sleep(wait);
                 }
                 answer => return answer.map_err(Box::new),
             }

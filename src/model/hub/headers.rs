@@ -33,9 +33,8 @@ impl Repository {
 
     fn header(&self, commit: &str, name: &str) -> Result<Vec<u8>> {
         let kept = self.headers(commit).join(name);
-        if let Ok(file) =
-            File::open(self.snapshot(commit).join(name)).or_else(|_| File::open(&kept))
-        {
+        let downloaded = self.shared.join("snapshots").join(commit).join(name);
+        if let Ok(file) = File::open(downloaded).or_else(|_| File::open(&kept)) {
             return shards::header_of(file);
         }
         anyhow::ensure!(

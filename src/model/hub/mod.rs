@@ -1,4 +1,7 @@
 //! Downloading a model into the standard Hugging Face cache.
+//!
+//! Other tools find a download through that cache's `refs`. So only a whole download goes there.
+//! Configs, headers and tokenizers alone go into our own cache, in the same layout.
 
 mod client;
 mod headers;
@@ -11,10 +14,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
+use super::config::Config;
 use super::encoding;
 use super::shards::{self, INDEX, PICKLE_ADVICE, SINGLE};
 use super::source::{self, Need};
-use crate::util::{console, files};
+use crate::util::{console, embedded, files};
 use client::{Client, Lacking, Metadata, Unreachable};
 
 const CONFIG: &str = "config.json";
@@ -36,8 +40,10 @@ pub struct HubId {
 pub struct Repository {
     id: String,
     revision: String,
-    /// This model's part of the cache.
+    /// This model's part of the cache that is written.
     folder: PathBuf,
+    /// Its part of the standard cache, which may be the same.
+    shared: PathBuf,
     client: Client,
     /// Set once the hub has failed to answer, after which only the cache is used.
     unreachable: Cell<bool>,
@@ -55,15 +61,19 @@ impl HubId {
         is_valid.then(|| Self { repository: id.into(), revision: revision.map(Into::into) })
     }
 
-    pub fn open(&self) -> Repository {
+    pub fn open(&self, need: Need) -> Repository {
         let (id, revision) = (&self.repository, self.revision.as_deref());
         let endpoint = variable("HF_ENDPOINT").unwrap_or("https://huggingface.co".into());
         let token_path = variable("HF_TOKEN_PATH").map_or(home().join("token"), PathBuf::from);
         let saved_token = || Some(files::read_text(&token_path).ok()?.trim().to_owned());
+        let (name, hub) = (format!("models--{}", id.replace('/', "--")), cache());
+        let ours = embedded::cache_folders().next().unwrap_or_default().join("hub");
+        let ours = ours.join(&files::sha256(hub.as_os_str().as_encoded_bytes())[..12]);
         Repository {
             id: id.into(),
             revision: revision.unwrap_or("main").into(),
-            folder: cache().join(format!("models--{}", id.replace('/', "--"))),
+            folder: if need >= Need::Gguf { &hub } else { &ours }.join(&name),
+            shared: hub.join(name),
             client: Client {
                 endpoint: endpoint.trim_end_matches('/').into(),
                 token: variable("HF_TOKEN").or_else(saved_token),
@@ -87,6 +97,11 @@ impl Repository {
         get(encoding::QUANTIZER_FILES[0])?;
         if need == Need::Runnable {
             encoding::refuse_foreign_quantization(&snapshot)?;
+        }
+        if need == Need::Config {
+            for name in self.own_code(&commit)? {
+                get(&name)?;
+            }
         }
         if need == Need::Weights {
             for name in self.files_for_other_engines(&commit) {
@@ -115,7 +130,45 @@ impl Repository {
                 );
             }
         }
+        self.remember(&commit)?;
         Ok(snapshot)
+    }
+
+    /// Points the revision at its commit. That must wait until the commit's files are all there.
+    fn remember(&self, commit: &str) -> Result<()> {
+        if commit == self.revision || offline() || self.unreachable.get() {
+            return Ok(());
+        }
+        put(&self.folder.join("refs").join(&self.revision), |new| fs::write(new, commit))
+    }
+
+    /// The commit that the revision was last known to name. The user's own download comes first.
+    fn known_commit(&self) -> Option<String> {
+        let read =
+            |folder: &PathBuf| fs::read_to_string(folder.join("refs").join(&self.revision)).ok();
+        Some(read(&self.shared).or_else(|| read(&self.folder))?.trim().into())
+    }
+
+    /// Whether the file is cached. One in the standard cache is linked into ours.
+    fn has(&self, commit: &str, name: &str) -> Result<bool> {
+        let own = self.snapshot(commit).join(name);
+        let downloaded = self.shared.join("snapshots").join(commit).join(name);
+        if !own.exists() && downloaded.exists() {
+            put(&own, |new| std::os::unix::fs::symlink(&downloaded, new))?;
+        }
+        Ok(own.exists())
+    }
+
+    /// What a dry run needs of a checkpoint that has code of its own.
+    fn own_code(&self, commit: &str) -> Result<Vec<String>> {
+        let config = Config::read(&self.snapshot(commit).join(CONFIG))?;
+        if config.get("model_file").or(config.get("auto_map")).is_none() {
+            return Ok(Vec::new());
+        }
+        let mut names = self.files_for_other_engines(commit);
+        names.extend(self.cached_names(commit));
+        names.retain(|name| name.ends_with(".py"));
+        Ok(names)
     }
 
     /// A checkpoint's own code and its tokenizer's other forms. Fetching code does not run it.
@@ -152,11 +205,9 @@ impl Repository {
     /// The revision's commit, with its config in the cache. A branch may have moved, so the hub is
     /// asked each time, unless it cannot be reached.
     fn commit(&self) -> Result<String> {
-        let (reference, model) =
-            (self.folder.join("refs").join(&self.revision), &self.client.model);
-        let known = fs::read_to_string(&reference)
-            .map_or(self.revision.clone(), |commit| commit.trim().into());
-        let is_cached = self.snapshot(&known).join(CONFIG).exists();
+        let (known, model) =
+            (self.known_commit().unwrap_or(self.revision.clone()), &self.client.model);
+        let is_cached = self.has(&known, CONFIG)?;
         if is_cached && (offline() || known == self.revision) {
             return Ok(known);
         }
@@ -173,9 +224,6 @@ impl Repository {
             })?,
         };
         self.store(&path, &metadata, CONFIG)?;
-        if metadata.commit != self.revision {
-            put(&reference, |new| fs::write(new, &metadata.commit))?;
-        }
         Ok(metadata.commit)
     }
 
@@ -183,7 +231,7 @@ impl Repository {
     fn get(&self, commit: &str, name: &str) -> Result<bool> {
         // huggingface_hub's own record of a file that a commit lacks.
         let absent = self.folder.join(".no_exist").join(commit).join(name);
-        let cached = self.snapshot(commit).join(name).exists();
+        let cached = self.has(commit, name)?;
         if cached || absent.exists() || offline() || self.unreachable.get() {
             return Ok(cached);
         }
