@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::hub::HubId;
-use super::presets;
+use super::{gguf, ollama, presets};
 
 const DEMO: &str = "demo";
 
@@ -40,25 +40,48 @@ impl ModelRef {
         Self::parse_in(Path::new("."), name)
     }
 
-    /// A relative path starts at `base`. A path that exists outranks a preset or a hub id.
+    /// A relative path starts at `base`. A path that exists outranks a preset, and Ollama's store the hub.
     pub fn parse_in(base: &Path, name: &str) -> Self {
         let path = match (name.strip_prefix("~/"), dirs::home_dir()) {
             (Some(rest), Some(home)) => home.join(rest),
             _ => base.join(name),
         };
         let path: PathBuf = std::path::absolute(&path).unwrap_or(path).components().collect();
-        let quantized = name.trim_start_matches("hf.co/").split_once(':');
+        let quantized =
+            ["hf.co/", "huggingface.co/"].iter().fold(name, |it, host| it.trim_start_matches(host));
+        let quantized = quantized.split_once(':');
         let quantized = quantized.and_then(|(id, tag)| Some((HubId::parse(id)?, tag.to_owned())));
-        let kind = match quantized {
-            _ if name == DEMO => Kind::Demo,
-            _ if path.is_dir() => Kind::Folder(path),
-            Some((id, quantization)) if !path.exists() => Kind::HubGguf(id, quantization),
-            _ if name.to_lowercase().ends_with(".gguf") => Kind::Gguf(path),
-            _ if path.exists() => Kind::ConfigFile(path),
-            _ if presets::config(name).is_some() => Kind::Preset,
-            _ => HubId::parse(name).map_or(Kind::Unknown, Kind::Hub),
+        let kind = if name == DEMO {
+            Kind::Demo
+        } else if path.is_dir() {
+            gguf::only_one_in(&path).map_or(Kind::Folder(path), Kind::Gguf)
+        } else if name.to_lowercase().ends_with(".gguf") || (path.is_file() && gguf::is_gguf(&path))
+        {
+            Kind::Gguf(path)
+        } else if path.exists() {
+            Kind::ConfigFile(path)
+        } else if presets::config(name).is_some() {
+            Kind::Preset
+        } else if let Some(blob) = ollama::find(name) {
+            Kind::Gguf(blob)
+        } else if let Some((id, quantization)) = quantized {
+            Kind::HubGguf(id, quantization)
+        } else {
+            HubId::parse(name).map_or(Kind::Unknown, Kind::Hub)
         };
         Self { name: name.into(), kind }
+    }
+
+    /// How another program's command line can name it, where it is a file or a folder.
+    pub fn path_as_typed(&self) -> Option<String> {
+        let path = match &self.kind {
+            Kind::Demo => &super::demo::folder().ok()?,
+            Kind::Folder(path) => path,
+            Kind::Gguf(path) => &gguf::part_paths(path).swap_remove(0),
+            _ => return None,
+        };
+        let is_as_given = std::path::absolute(&self.name).is_ok_and(|it| it == *path);
+        Some(if is_as_given { self.name.clone() } else { path.display().to_string() })
     }
 
     pub fn is_gguf(&self) -> bool {

@@ -23,7 +23,7 @@ pub struct Prompts {
 
 impl Prompts {
     pub fn new(settings: &Settings, setup: &Setup, lengths: &[usize]) -> Result<Self> {
-        let Some(mut maker) = setup.prompt_maker(settings) else {
+        let Some(mut maker) = setup.prompt_maker(settings)? else {
             let wanted = settings.prompt_file.is_some() || !settings.prompts.is_empty();
             ensure!(
                 !wanted,

@@ -11,6 +11,7 @@ use super::settings::Settings;
 use super::{budget, parameters};
 use crate::archive::plan::ArmPlan;
 use crate::engines::subject::Subject;
+use crate::model::prompt::gguf::{self, GgufTokenizer};
 use crate::model::prompt::{PromptMaker, TOKENIZER};
 use crate::model::source::{Located, Need};
 use crate::process::probe::host;
@@ -93,24 +94,50 @@ impl Setup {
     }
 
     /// `None` if no arm takes a prompt.
-    pub fn prompt_maker(&self, settings: &Settings) -> Option<PromptMaker> {
+    pub fn prompt_maker(&self, settings: &Settings) -> Result<Option<PromptMaker>> {
         let any_arm = |needs: fn(&ArmPlan) -> bool| self.arms.iter().any(|arm| needs(&arm.plan));
-        let subject = &self.model.as_ref().filter(|_| any_arm(ArmPlan::needs_prompt))?.subject;
-        if let Some(encoder) =
-            self.arms.iter().find_map(|ready| ready.engine.as_ref()?.sampler.encoder(subject))
-        {
-            return Some(PromptMaker::with_encoder(encoder, settings.prompt_file.clone()));
+        let Some(Model { subject, .. }) =
+            self.model.as_ref().filter(|_| any_arm(ArmPlan::needs_prompt))
+        else {
+            return Ok(None);
+        };
+        if subject.gguf.is_some() {
+            let (tokenizer, file) = (self.gguf_tokenizer(subject)?, settings.prompt_file.clone());
+            return Ok(Some(PromptMaker::of_a_gguf(tokenizer, file, any_arm(ArmPlan::needs_text))));
         }
         // Without a vocabulary there is no falling back on seeded ids, which are not text.
         let may_seed = subject.folder.join(TOKENIZER).exists() || !any_arm(ArmPlan::needs_text);
         let known =
             subject.checkpoint().ok().map(|checkpoint| checkpoint.architecture.vocabulary());
         let vocabulary = known.or_else(|| subject.config()?.stated_size(&["vocab_size"]));
-        Some(PromptMaker::new(
+        Ok(Some(PromptMaker::new(
             subject.folder.clone(),
             settings.prompt_file.clone(),
             vocabulary.filter(|_| may_seed),
-        ))
+        )))
+    }
+
+    /// The program beside an arm's own, or else the one on the PATH.
+    fn gguf_tokenizer(&self, subject: &Subject) -> Result<GgufTokenizer> {
+        let of_arm = |arm: &ReadyArm| {
+            let beside = self
+                .runner
+                .program(&self.runner.without_a_sample(arm))
+                .map(|it| it.with_file_name(gguf::PROGRAM));
+            let program =
+                beside.ok().filter(|it| it.exists()).or_else(|| arm.place.find(gguf::PROGRAM))?;
+            Some(GgufTokenizer {
+                program,
+                env: arm.place.env.clone(),
+                model: subject.folder.clone(),
+            })
+        };
+        self.arms.iter().find_map(of_arm).with_context(|| {
+            format!(
+                "a GGUF's prompts are cut by `{}`, which is not on the PATH: install llama.cpp",
+                gguf::PROGRAM
+            )
+        })
     }
 
     /// The most tokens that the model takes, where an arm that this tool provides is limited to it.

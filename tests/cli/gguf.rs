@@ -111,3 +111,45 @@ fn a_damaged_file_is_named_with_its_fault() {
     desk.write("a-00001-of-00002.gguf", whole);
     desk.run("estimate --model a-00001-of-00002.gguf").exits(2).says(&["a-00002-of-00002.gguf"]);
 }
+
+#[test]
+fn a_gguf_is_found_under_any_name_in_a_folder_and_in_ollamas_store() {
+    let desk = desk_with_a_gguf();
+    for folder in ["store/blobs", "store/manifests/example.org/library/tiny", "one"] {
+        std::fs::create_dir_all(desk.path(folder)).unwrap();
+    }
+    desk.write("store/blobs/sha256-ab", gguf().0);
+    desk.write("one/model.gguf", gguf().0);
+    desk.write("one/mmproj-model.gguf", "");
+    let layer = r#"{"mediaType": "application/vnd.ollama.image.model", "digest": "sha256:ab"}"#;
+    desk.write(
+        "store/manifests/example.org/library/tiny/1B",
+        format!(r#"{{"layers": [{layer}]}}"#),
+    );
+    for (name, file) in [
+        ("store/blobs/sha256-ab", "sha256-ab"),
+        ("tiny:1b", "blobs/sha256-ab"),
+        ("one", "one/model.gguf"),
+    ] {
+        let mut fit =
+            desk.command(&format!("fit --model {name} --engines llama.cpp:bin=tools --json"));
+        let answer = Ran::of(fit.env("OLLAMA_MODELS", desk.path("store"))).json();
+        assert_has(&answer["choices"][0]["command"][2], &[file]);
+    }
+}
+
+#[test]
+fn the_cause_of_a_failed_load_is_quoted_even_if_the_log_is_lost_at_first() {
+    let desk = desk_with_a_gguf();
+    let script =
+        "echo >> runs; [ $(wc -l < runs) -lt 5 ] || echo 'error: unknown architecture'; exit 1";
+    desk.tool("llama-fit-params", script);
+    desk.run(ESTIMATE).exits(2).says(&["unknown architecture"]);
+}
+
+#[test]
+fn a_request_past_the_context_does_not_fit() {
+    let line = format!("{ESTIMATE} --machine rtx-4090 --tokens 992,993 --cached 99000 --json");
+    let cells = &desk_with_a_gguf().run(&line).json()["cells"];
+    assert_eq!((&cells[0]["fits"], &cells[1]["limit"]), (&true.into(), &"context".into()));
+}

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use crate::util::limits;
 
-const MAGIC: &[u8] = b"GGUF";
+pub const MAGIC: &[u8] = b"GGUF";
 const DEFAULT_ALIGNMENT: u64 = 32;
 /// The numbers of the types of settings.
 const U32: u32 = 4;
@@ -30,6 +30,8 @@ pub struct Header {
     pub tokenizer_bytes: u64,
     /// Of the weights that follow it.
     pub data_bytes: u64,
+    /// All of it, as it is in the file.
+    pub stored: Vec<u8>,
 }
 
 pub struct Tensor {
@@ -120,8 +122,8 @@ impl Tensor {
 }
 
 impl Header {
-    /// From the start of a file of `file_bytes`. It also returns the bytes that it read.
-    pub fn read(source: impl Read, file_bytes: u64) -> Result<(Self, Vec<u8>)> {
+    /// From the start of a file of `file_bytes`.
+    pub fn read(source: impl Read, file_bytes: u64) -> Result<Self> {
         let mut reader = Reader { source, read: Vec::new(), file_bytes };
         ensure!(reader.bytes(4)? == MAGIC, "it is not a GGUF file");
         let version = reader.number(4)?;
@@ -144,16 +146,23 @@ impl Header {
         let start = reader.read.len();
         let tensors = (0..tensor_count).map(|_| reader.tensor()).collect::<Result<_>>()?;
         let table = reader.read[start..].to_vec();
-        let mut header =
-            Self { settings, tensors, table, vocabulary, tokenizer_bytes, data_bytes: 0 };
-        header.data_bytes = file_bytes.saturating_sub(header.aligned(reader.read.len()));
+        let mut header = Self {
+            settings,
+            tensors,
+            table,
+            vocabulary,
+            tokenizer_bytes,
+            data_bytes: 0,
+            stored: reader.read,
+        };
+        header.data_bytes = file_bytes.saturating_sub(header.aligned(header.stored.len()));
         header.tensors.sort_by_key(|tensor| tensor.offset);
         let mut end = header.data_bytes;
         for tensor in header.tensors.iter_mut().rev() {
             tensor.bytes = end.checked_sub(tensor.offset).context("it is cut off")?;
             end = tensor.offset;
         }
-        Ok((header, reader.read))
+        Ok(header)
     }
 
     pub fn number(&self, key: &str) -> Option<u64> {
@@ -169,6 +178,13 @@ impl Header {
     fn aligned(&self, bytes: usize) -> u64 {
         let alignment = self.number("general.alignment").filter(|it| (1..1 << 32).contains(it));
         (bytes as u64).next_multiple_of(alignment.unwrap_or(DEFAULT_ALIGNMENT))
+    }
+
+    /// The stored header, up to where the weights begin.
+    pub fn padded(&self) -> Vec<u8> {
+        let mut bytes = self.stored.clone();
+        bytes.resize(self.aligned(bytes.len()) as usize, 0);
+        bytes
     }
 
     /// The header of the same model with no tokenizer, which takes most of a dry run's time to load.

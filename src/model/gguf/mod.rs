@@ -3,7 +3,7 @@
 pub mod header;
 
 use std::fs::File;
-use std::io::{BufReader, Write};
+use std::io::{BufReader, Read, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -14,6 +14,29 @@ use header::{Header, Tensor};
 pub struct Gguf {
     /// There is at least one.
     pub parts: Vec<Header>,
+    /// The first part's name in its repository, for a model on the hub.
+    pub hub_file: Option<String>,
+}
+
+/// By its first bytes, since Ollama's files have no extension.
+pub fn is_gguf(path: &Path) -> bool {
+    let mut start = [0; 4];
+    File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok()
+        && start == header::MAGIC
+}
+
+/// The one model in a folder that has no other kind of checkpoint.
+pub fn only_one_in(folder: &Path) -> Option<PathBuf> {
+    let mut firsts = super::shards::with_extension(folder, &["gguf"]);
+    firsts.retain(|path| part_paths(path)[0] == *path && is_a_model(&path.to_string_lossy()));
+    let has_another_kind = !super::shards::with_extension(folder, &["safetensors"]).is_empty();
+    (firsts.len() == 1 && !has_another_kind).then(|| firsts.remove(0))
+}
+
+/// Vision towers, importance matrices and draft heads are GGUFs too.
+pub fn is_a_model(path: &str) -> bool {
+    let name = path.rsplit('/').next().unwrap_or(path);
+    !["mmproj", "imatrix", "mtp-"].iter().any(|it| name.contains(it))
 }
 
 /// The names of all the files of the model that `name` is a part of, as llama.cpp numbers them.
@@ -37,7 +60,7 @@ impl Gguf {
             let header = || {
                 let file = File::open(path)?;
                 let bytes = file.metadata()?.len();
-                Ok(Header::read(BufReader::new(file), bytes)?.0)
+                Header::read(BufReader::new(file), bytes)
             };
             header().map_err(|error: anyhow::Error| {
                 anyhow::anyhow!(
@@ -50,7 +73,7 @@ impl Gguf {
     }
 
     pub fn of(parts: Vec<Header>) -> Result<Self> {
-        let gguf = Self { parts };
+        let gguf = Self { parts, hub_file: None };
         let count = gguf.parts[0].number("split.count").unwrap_or(1).max(1);
         ensure!(
             count == gguf.parts.len() as u64,
@@ -87,10 +110,10 @@ impl Gguf {
     }
 
     /// Writes it into `folder` with a hole for its weights, which takes no room. Returns its first part.
-    pub fn write_hollow(&self, folder: &Path) -> Result<PathBuf> {
+    pub fn write_hollow(&self, folder: &Path, header: fn(&Header) -> Vec<u8>) -> Result<PathBuf> {
         let first = folder.join(format!("model-00001-of-{:05}.gguf", self.parts.len()));
         for (part, path) in self.parts.iter().zip(part_paths(&first)) {
-            let (header, mut file) = (part.without_tokenizer(), File::create(path)?);
+            let (header, mut file) = (header(part), File::create(path)?);
             file.write_all(&header)?;
             file.set_len(header.len() as u64 + part.data_bytes)?;
         }

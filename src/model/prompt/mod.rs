@@ -3,6 +3,7 @@
 //! A large tokenizer takes hundreds of MiB, which would stay in the high-water mark of whichever
 //! process loaded it. So it runs in a child, and only token ids and their text come back.
 
+pub mod gguf;
 mod text;
 pub mod tokenizer;
 
@@ -12,6 +13,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail};
 
+use gguf::GgufTokenizer;
 use tokenizer::{Request, Tokenized};
 
 pub const SUBCOMMAND: &str = "__tokenize";
@@ -24,9 +26,6 @@ pub struct Prompt {
     pub text: Option<String>,
 }
 
-/// An engine's own tokenizer, which gives the ids of a text.
-pub type Encoder = Box<dyn Fn(&str) -> Result<Vec<u32>>>;
-
 /// Cuts prompts from one text, of which it tokenizes only as much as has been asked for.
 pub struct PromptMaker {
     folder: PathBuf,
@@ -35,19 +34,28 @@ pub struct PromptMaker {
     /// The model's, if it is known.
     vocabulary: Option<usize>,
     /// In place of the folder's tokenizer.
-    encoder: Option<Encoder>,
+    encoder: Option<GgufTokenizer>,
+    /// The text that it has tokenized, and where each token ends. Absent if no arm takes text.
+    encoded_text: Option<(String, Vec<usize>)>,
     tokenized: Tokenized,
 }
 
 impl PromptMaker {
     /// Without a tokenizer in `folder`, and without a `file`, a `vocabulary` gives seeded ids.
     pub fn new(folder: PathBuf, file: Option<PathBuf>, vocabulary: Option<usize>) -> Self {
-        Self { folder, file, vocabulary, encoder: None, tokenized: Tokenized::default() }
+        Self {
+            folder,
+            file,
+            vocabulary,
+            encoder: None,
+            encoded_text: None,
+            tokenized: Tokenized::default(),
+        }
     }
 
-    /// Its prompts have ids and no text.
-    pub fn with_encoder(encoder: Encoder, file: Option<PathBuf>) -> Self {
-        Self { encoder: Some(encoder), ..Self::new(PathBuf::new(), file, None) }
+    pub fn of_a_gguf(encoder: GgufTokenizer, file: Option<PathBuf>, needs_text: bool) -> Self {
+        let encoded_text = needs_text.then(Default::default);
+        Self { encoder: Some(encoder), encoded_text, ..Self::new(PathBuf::new(), file, None) }
     }
 
     pub fn is_seeded(&self) -> bool {
@@ -62,7 +70,13 @@ impl PromptMaker {
             self.prepare(tokens, Vec::new())?;
         }
         Ok(match self.encoder {
-            Some(_) => Prompt { ids: self.tokenized.ids[..tokens].to_vec(), text: None },
+            Some(_) => Prompt {
+                ids: self.tokenized.ids[..tokens].to_vec(),
+                text: self
+                    .encoded_text
+                    .as_ref()
+                    .and_then(|(text, ends)| Some(text[..*ends.get(tokens - 1)?].into())),
+            },
             None => self.tokenized.cut(tokens),
         })
     }
@@ -72,11 +86,16 @@ impl PromptMaker {
         if self.is_seeded() && whole.is_empty() {
             return Ok(Vec::new());
         }
-        if let Some(encode) = &self.encoder {
-            self.tokenized.ids = encoded(encode, self.file.as_deref(), tokens)?;
+        if let Some(encoder) = &self.encoder {
+            let text = text_for(self.file.as_deref(), tokens)?;
+            self.tokenized.ids = encoder.ids(&text)?;
+            tokenizer::check_length(self.file.as_deref(), self.tokenized.ids.len(), tokens)?;
+            if let Some(encoded) = &mut self.encoded_text {
+                *encoded = (text.clone(), encoder.ends(&text)?);
+            }
             return whole
                 .into_iter()
-                .map(|text| Ok(Prompt { ids: encode(&text)?, text: Some(text) }))
+                .map(|text| Ok(Prompt { ids: encoder.ids(&text)?, text: Some(text) }))
                 .collect();
         }
         let path = self.folder.join(TOKENIZER);
@@ -100,15 +119,14 @@ impl PromptMaker {
     }
 }
 
-/// At least `tokens` of the `file`, or of the built-in text.
-fn encoded(encode: &Encoder, file: Option<&Path>, tokens: usize) -> Result<Vec<u32>> {
+/// The `file`, or enough of the built-in text for `tokens`.
+fn text_for(file: Option<&Path>, tokens: usize) -> Result<String> {
     const MOST_BYTES_OF_A_TOKEN: usize = 8;
     let mut text = file.map(crate::util::files::read_text).transpose()?.unwrap_or_default();
     if file.is_none() {
         text::Sentences::new().extend(&mut text, MOST_BYTES_OF_A_TOKEN * tokens + 64);
     }
-    let ids = encode(&text)?;
-    tokenizer::check_length(file, ids.len(), tokens).map(|()| ids)
+    Ok(text)
 }
 
 fn in_a_child(request: &Request) -> Result<Tokenized> {
