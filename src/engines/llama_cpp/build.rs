@@ -1,9 +1,10 @@
 //! The user's own build of llama.cpp: its programs, its version and its device.
 
-use std::path::PathBuf;
+use std::io::{BufRead, BufReader};
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail};
 use regex::Regex;
 
 use crate::archive::protocol::EngineFacts;
@@ -17,9 +18,16 @@ const INSTALL: &str = match cfg!(target_os = "macos") {
     false => "micromamba install -c conda-forge llama.cpp",
 };
 
+/// How often a program that failed without naming a cause is run again.
+const MOST_ATTEMPTS: usize = 40;
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct NoCause(String);
+
 #[derive(Clone)]
 pub struct Build {
-    place: Place,
+    pub place: Place,
     /// The folder of its programs, unless they are on the PATH.
     bin: Option<String>,
     pub version: String,
@@ -64,6 +72,10 @@ impl Build {
 
     fn has(&self, back_ends: &[&str]) -> bool {
         self.devices.iter().any(|name| back_ends.iter().any(|it| name.starts_with(it)))
+    }
+
+    pub fn cuda_devices(&self) -> usize {
+        self.devices.iter().filter(|name| name.starts_with("CUDA")).count()
     }
 
     pub fn has_blas(&self) -> bool {
@@ -112,6 +124,37 @@ impl Build {
         Ok(command)
     }
 
+    /// `llama-fit-params` logs from another thread, and may exit before that has written the cause
+    /// of a failure. So `llama-bench` is asked to load the `model`, and then the `command` is repeated.
+    pub fn printed_or_cause(&self, command: &mut Command, model: &Path) -> Result<String> {
+        let mut printed = printed_by(command);
+        for attempt in 0..MOST_ATTEMPTS {
+            if !printed.as_ref().is_err_and(|error| error.is::<NoCause>()) {
+                break;
+            }
+            if let Some(cause) =
+                (attempt == 0).then(|| self.cause_of_a_failed_load(model)).flatten()
+            {
+                bail!("llama.cpp cannot load it: {cause}");
+            }
+            printed = printed_by(command);
+        }
+        printed
+    }
+
+    fn cause_of_a_failed_load(&self, model: &Path) -> Option<String> {
+        let mut command = self.command("llama-bench").ok()?;
+        command.arg("-m").arg(model).args(["-v", "-p", "1", "-n", "0", "-r", "1"]);
+        let mut child = command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().ok()?;
+        // It is stopped before it allocates anything.
+        let lines = BufReader::new(child.stderr.take()?).lines().map_while(Result::ok);
+        let cause = lines
+            .take_while(|line| !line.contains("loading model tensors"))
+            .find(|it| is_an_error(it));
+        let _ = child.kill().and_then(|()| child.wait());
+        cause
+    }
+
     fn ask(&self, flag: &str) -> Result<String> {
         printed_by(self.command(SERVER)?.arg(flag))
     }
@@ -122,14 +165,22 @@ pub fn printed_by(command: &mut Command) -> Result<String> {
     let program = command.get_program().display().to_string();
     let output = command.output().with_context(|| format!("cannot run {program}"))?;
     let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-    ensure!(output.status.success(), "{program} failed ({}): {}", output.status, complaint(&said));
-    Ok(said)
+    if output.status.success() {
+        return Ok(said);
+    }
+    let failure = format!("{program} failed ({}): {}", output.status, complaint(&said));
+    if said.lines().any(is_an_error) { bail!(failure) } else { bail!(NoCause(failure)) }
+}
+
+fn is_an_error(line: &str) -> bool {
+    ["error", "GGML_ASSERT", "failed"].iter().any(|it| line.contains(it))
 }
 
 fn complaint(said: &str) -> &str {
-    let is_an_error =
-        |line: &&str| ["error", "GGML_ASSERT", "failed"].iter().any(|it| line.contains(it));
-    said.lines().find(is_an_error).or(said.trim().lines().last()).unwrap_or("it printed nothing")
+    said.lines()
+        .find(|it| is_an_error(it))
+        .or(said.trim().lines().last())
+        .unwrap_or("it printed nothing")
 }
 
 pub fn unreadable(what: &str, said: &str) -> String {

@@ -16,6 +16,9 @@ use crate::util::units::{self, GIB, MIB, size};
 /// The server's own defaults for what it keeps on the host.
 const DEFAULT_CHECKPOINTS: u64 = 32;
 const DEFAULT_PROMPT_CACHE: u64 = 8192 * MIB;
+/// What CUDA holds outside llama.cpp's buffers: a context, and a pool for each token of a step.
+const CUDA_CONTEXT_BYTES: u64 = 256 * MIB;
+const CUDA_POOL_BYTES: u64 = 74 << 10;
 
 pub struct DryLoad<'a> {
     pub gguf: &'a Gguf,
@@ -51,11 +54,17 @@ fn layer_of(tensor: &Tensor) -> Option<usize> {
     tensor.name.strip_prefix("blk.")?.split('.').next()?.parse().ok()
 }
 
+/// `LLM_FFN_EXPS_REGEX`, which `--cpu-moe` keeps on the CPU.
+pub fn is_of_experts(tensor: &Tensor) -> bool {
+    tensor.name.contains(".ffn_") && ["_exps", "_chexps"].iter().any(|it| tensor.name.contains(it))
+}
+
 impl DryLoad<'_> {
     pub fn trace(&self) -> Result<Trace> {
         let (mut book, nodes) = (Book::default(), graph::nodes(self.gguf, &self.log)?);
         let host_cache_bytes = self.add_caches(&mut book);
         let (compute_bytes, host_compute_bytes) = self.compute_bytes();
+        let compute_bytes = compute_bytes.max(self.least_compute_bytes(&nodes));
         let touched_bytes = add_compute_buffer(&mut book, &nodes, compute_bytes);
         let (weights_bytes, host_weights_bytes) = self.weights_bytes();
         let runtime_bytes =
@@ -65,13 +74,14 @@ impl DryLoad<'_> {
             dry: true,
             weights_bytes,
             runtime_bytes,
+            host_weights_bytes,
             compute_bytes: Some(compute_bytes),
             untouched_bytes: if self.device == Device::Cpu {
                 compute_bytes - touched_bytes
             } else {
                 0
             },
-            margin_bytes: self.margin_bytes(compute_bytes, runtime_bytes),
+            margin_bytes: self.margin_bytes(compute_bytes, runtime_bytes - host_weights_bytes),
             largest_buffer_bytes: self.tensors().map(|it| it.bytes).max().unwrap_or(0),
             vocabulary: self.gguf.vocabulary(),
             parameters: Some(self.tensors().map(Tensor::values).sum()),
@@ -85,12 +95,36 @@ impl DryLoad<'_> {
         self.gguf.tensors().filter(|it| !self.log.unused.contains(&it.name.as_str()))
     }
 
-    /// Whether it counts in the traced memory. llama.cpp gives a GPU the head first, and then the
-    /// layers from the last down. A Mac's GPU shares its memory with the host.
-    fn is_counted(&self, layer: Option<usize>) -> bool {
+    /// llama.cpp gives a GPU the head first, and then the layers from the last down.
+    fn is_on_the_gpu(&self, layer: Option<usize>) -> bool {
         let layers = self.gguf.setting("block_count").unwrap_or(0) as usize;
         let from_the_head = layers.saturating_sub(layer.unwrap_or(layers));
-        self.device != Device::Cuda || self.settings.gpu_layers.is_none_or(|it| from_the_head < it)
+        self.settings.gpu_layers.is_none_or(|it| from_the_head < it)
+    }
+
+    /// Whether a layer's cache counts in the traced memory.
+    fn is_counted(&self, layer: Option<usize>) -> bool {
+        self.device != Device::Cuda || self.is_on_the_gpu(layer)
+    }
+
+    /// Whether the arm's options keep the tensor on the CPU beside a GPU.
+    fn is_offloaded(&self, tensor: &Tensor) -> bool {
+        let is_in_the_first = |it| layer_of(tensor).is_some_and(|layer| layer < it);
+        self.device != Device::Cpu
+            && (!self.is_on_the_gpu(layer_of(tensor))
+                || (is_of_experts(tensor) && is_in_the_first(self.settings.cpu_moe)))
+    }
+
+    /// For each long step, a GPU copies a layer's weights from the host into its compute buffer.
+    /// Others' logs show two matrices there at a time. A build that has the back end logs that itself.
+    fn least_compute_bytes(&self, nodes: &[Node]) -> u64 {
+        let offloaded = self.tensors().filter(|it| layer_of(it).is_some() && self.is_offloaded(it));
+        match offloaded.map(|it| it.bytes).max() {
+            Some(bytes) if self.device != self.build.device => {
+                2 * bytes + bytes_before_the_head(nodes)
+            }
+            _ => 0,
+        }
     }
 
     /// Returns (device bytes, host bytes).
@@ -103,12 +137,13 @@ impl DryLoad<'_> {
         }
         // Embeddings stay on the host. One that is also the head is copied to the GPU.
         let is_counted = |it: &&Tensor| {
-            self.device == Device::Metal
-                || (!it.name.ends_with("token_embd.weight") && self.is_counted(layer_of(it)))
+            let is_an_embedding =
+                self.device == Device::Cuda && it.name.ends_with("token_embd.weight");
+            !is_an_embedding && !self.is_offloaded(it)
         };
         let counted: u64 = self.tensors().filter(is_counted).map(|it| it.bytes).sum();
         let named = |name: &str| self.tensors().find(|it| it.name == name).map(|it| it.bytes);
-        let is_copied = named("output.weight").is_none() && self.is_counted(None);
+        let is_copied = named("output.weight").is_none() && self.is_on_the_gpu(None);
         (counted + named("token_embd.weight").filter(|_| is_copied).unwrap_or(0), stored - counted)
     }
 
@@ -208,18 +243,15 @@ impl DryLoad<'_> {
         let quantized = self.log.caches.iter().filter(|it| it.dtype.starts_with('q'));
         let unpacked =
             quantized.map(|it| if it.dtype == "q8_0" { 2 } else { 4 } * it.bytes / it.layers.len().max(1) as u64).max().unwrap_or(0);
-        // It copies the weights of a layer on the host for each long step.
-        let on_the_host = self.tensors().filter(|it| !is_native && !self.is_counted(layer_of(it)));
-        let copied = 2 * on_the_host
-            .filter(|it| layer_of(it).is_some())
-            .map(|it| it.bytes)
-            .max()
-            .unwrap_or(0);
-        let unseen = if is_native { 0 } else { (compute_bytes / 2).min(GIB) };
+        let mask = 2 * self.log.step * self.workload.cache_tokens() as u64;
+        let unseen =
+            if is_native { 0 } else { (compute_bytes / 8).clamp(mask.min(256 * MIB), GIB) };
         match self.device {
             Device::Cpu => runtime_bytes + 32 * MIB,
             Device::Metal => runtime_bytes + 256 * MIB + unseen + unpacked,
-            Device::Cuda => 768 * MIB + unseen + unpacked + copied,
+            Device::Cuda => {
+                CUDA_CONTEXT_BYTES + CUDA_POOL_BYTES * self.log.step + unseen + unpacked
+            }
         }
     }
 
@@ -230,11 +262,8 @@ impl DryLoad<'_> {
             "`--cache-ram 0`, without which the server keeps up to {} of earlier prompts on the host",
             size(DEFAULT_PROMPT_CACHE)
         ));
-        assumed.extend(Some(self.checkpoint_bytes()).filter(|&it| it > 0).map(|bytes| {
-            let more = size((DEFAULT_CHECKPOINTS - CHECKPOINTS) * bytes);
-            format!(
-                "`--ctx-checkpoints {CHECKPOINTS}`, without which it keeps up to {more} more there"
-            )
+        assumed.extend((self.checkpoint_bytes() > 0).then(|| {
+            format!("`--ctx-checkpoints {CHECKPOINTS}`, without which it keeps up to {DEFAULT_CHECKPOINTS} copies of each state there")
         }));
         if ![Device::Cpu, self.build.device].contains(&self.device) {
             assumed.push(format!(
@@ -249,6 +278,11 @@ impl DryLoad<'_> {
         let (settings, caches) = (self.settings, &self.log.caches);
         let has_keys = caches.iter().any(|it| it.purpose == Purpose::KvCache && it.bytes > 0);
         let idle = [
+            (
+                settings.cpu_moe > 0
+                    && (self.device == Device::Cpu || !self.tensors().any(is_of_experts)),
+                "`cpu_moe` does nothing without a GPU and experts",
+            ),
             (
                 settings.gpu_layers.is_some() && self.device == Device::Cpu,
                 "`gpu_layers` does nothing without a GPU",
@@ -290,7 +324,12 @@ fn add_compute_buffer(book: &mut Book, nodes: &[Node], bytes: u64) -> u64 {
             false => book.events.push(-numbers[index]),
         }
     }
-    let head = events.iter().position(|(index, _)| nodes[*index].name == "result_norm");
-    let before_the_head = graph::peak_bytes(nodes, &events[..head.unwrap_or(events.len())]);
+    let before_the_head = bytes_before_the_head(nodes);
     bytes.min(before_the_head + before_the_head / 4)
+}
+
+fn bytes_before_the_head(nodes: &[Node]) -> u64 {
+    let events = graph::events(nodes);
+    let head = events.iter().position(|(index, _)| nodes[*index].name == "result_norm");
+    graph::peak_bytes(nodes, &events[..head.unwrap_or(events.len())])
 }

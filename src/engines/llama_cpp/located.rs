@@ -5,16 +5,16 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use super::build::{self, Build, SERVER, printed_by};
+use super::build::{Build, SERVER, printed_by};
 use super::dry::DryLoad;
 use super::log::Log;
-use super::{CHECKPOINTS, LlamaCpp, Settings};
+use super::{ALL_LAYERS, CHECKPOINTS, FLAG_VARIABLES, LlamaCpp, Settings};
 use crate::archive::key::CONCURRENCY;
 use crate::archive::plan::{Api, ArmPlan, Runner, Server};
 use crate::engines::memo::Memo;
 use crate::engines::subject::Subject;
 use crate::engines::{Measure, Tracer, Usage};
-use crate::model::prompt::Encoder;
+use crate::model::gguf::header::Header;
 use crate::model::source::{NO_GGUF, Need};
 use crate::trace::{CACHE_STRIDE, Device, DryRuns, Workload};
 
@@ -37,7 +37,8 @@ fn words(text: &str) -> Vec<String> {
 impl Located {
     /// The flags that size its buffers on `device`, for a cache of `context` tokens in all its `slots`.
     pub fn flags(&self, device: Device, context: &str, slots: usize) -> Vec<String> {
-        let Settings { step, is_flash, kv, gpu_layers, is_swa_full } = self.options.settings;
+        let Settings { step, is_flash, kv, gpu_layers, cpu_moe, is_swa_full } =
+            self.options.settings;
         let flash = if is_flash { "on" } else { "off" };
         let mut flags = format!("-c {context} -np {slots} -ub {step} -fa {flash}");
         let added = [
@@ -49,6 +50,11 @@ impl Located {
             (
                 device != Device::Cpu,
                 format!(" -ngl {}", gpu_layers.map_or("all".into(), |it| it.to_string())),
+            ),
+            (device != Device::Cpu && cpu_moe == ALL_LAYERS, " --cpu-moe".into()),
+            (
+                device != Device::Cpu && (1..ALL_LAYERS).contains(&cpu_moe),
+                format!(" --n-cpu-moe {cpu_moe}"),
             ),
             (device == Device::Cpu && self.build.gpu().is_some(), " -dev none".into()),
         ];
@@ -67,6 +73,12 @@ impl Located {
         let build = &self.build;
         let on = if device == build.device { device } else { Device::Cpu };
         let mut command = build.command(DRY_LOADER)?;
+        // A sample's server inherits them, so its dry run does too.
+        if self.usage == Usage::DryRuns {
+            for name in build.place.variables_starting(FLAG_VARIABLES) {
+                command.env_remove(name);
+            }
+        }
         command.env("GGML_SCHED_DEBUG", "2").arg("-m").arg(hollow);
         command.args(self.flags(on, &workload.cache_tokens().to_string(), workload.concurrency));
         // With a target that anything meets, it changes no setting, and ends only after its whole log.
@@ -125,21 +137,6 @@ impl Measure for Located {
         plan.require.extend(self.markers(concurrency));
         Ok(())
     }
-
-    fn encoder(&self, subject: &Subject) -> Option<Encoder> {
-        let (build, model) = (self.build.clone(), subject.folder.clone());
-        Some(Box::new(move |text| {
-            let file = tempfile::NamedTempFile::new()?;
-            std::fs::write(&file, text)?;
-            let mut command = build.command("llama-tokenize")?;
-            command.arg("-m").arg(&model).arg("-f").arg(file.path());
-            let said = printed_by(
-                command.args(words("--ids --log-disable --no-escape --no-parse-special")),
-            )?;
-            let ids = said.lines().find_map(|line| serde_json::from_str(line).ok());
-            ids.with_context(|| build::unreadable("it gave no tokens", &said))
-        }))
-    }
 }
 
 impl Tracer for Located {
@@ -154,12 +151,13 @@ impl Tracer for Located {
         }
         let scratch =
             tempfile::tempdir().context("cannot make a temporary folder: check TMPDIR")?;
-        let hollow = gguf
-            .write_hollow(scratch.path())
-            .context("cannot write a sparse file: check TMPDIR")?;
+        let write = move |header| {
+            gguf.write_hollow(scratch.path(), header)
+                .context("cannot write a sparse file: check TMPDIR")
+        };
+        let hollow = write(Header::without_tokenizer)?;
         let arm = self.clone();
         Ok(Box::new(move |asked| {
-            let _lives_as_long = &scratch;
             // Nothing but the size of its cache tells one load from another.
             let tokens = asked.cache_tokens() / asked.concurrency;
             let workload = Workload { tokens, generate: 0, cached: 0, ..asked };
@@ -168,7 +166,12 @@ impl Tracer for Located {
                 "its cache cannot hold so many tokens"
             );
             memo.recall_or(workload, || {
-                let said = printed_by(&mut arm.dry_load(&hollow, device, workload)?)?;
+                let mut load = arm.dry_load(&hollow, device, workload)?;
+                // Some architectures cannot be loaded without their tokenizer.
+                let said = match printed_by(&mut load) {
+                    Ok(said) => said,
+                    Err(_) => build.printed_or_cause(&mut load, &write(Header::padded)?)?,
+                };
                 let (settings, log) = (&arm.options.settings, Log::read(&said)?);
                 DryLoad { gguf, build: &build, settings, device, workload, log }.trace()
             })

@@ -23,6 +23,9 @@ use located::Located;
 
 /// Its default `-ub`.
 const DEFAULT_STEP: usize = 512;
+const ALL_LAYERS: usize = usize::MAX;
+/// How the variables start that stand in for its flags.
+const FLAG_VARIABLES: &[&str] = &["LLAMA_ARG_"];
 /// The copies of a recurrent state or a sliding window that a slot may keep, to go back to.
 const CHECKPOINTS: u64 = 2;
 
@@ -32,6 +35,8 @@ struct Settings {
     is_flash: bool,
     kv: &'static str,
     gpu_layers: Option<usize>,
+    /// The layers, from the first, whose experts stay on the CPU.
+    cpu_moe: usize,
     is_swa_full: bool,
 }
 
@@ -43,14 +48,22 @@ struct LlamaCpp {
 }
 
 pub fn parse(spec: &Spec, shared: &Shared) -> Result<Box<dyn Options>> {
-    spec.takes_only(&["step", "attention", "kv", "gpu_layers", "swa_full", "bin"])?;
+    spec.takes_only(&["step", "attention", "kv", "gpu_layers", "cpu_moe", "swa_full", "bin"])?;
     let layers = |text: &str| text.parse::<u16>().context("it must be a number of layers");
+    let layers_or_all = |text: &str| {
+        if text.eq_ignore_ascii_case("all") {
+            Ok(ALL_LAYERS)
+        } else {
+            layers(text).map(usize::from)
+        }
+    };
     let settings = Settings {
         step: spec.get("step", units::parse_tokens)?.unwrap_or(DEFAULT_STEP),
         is_flash: spec.one_of("attention", "a kind of attention", &["flash", "plain"])?
             != Some("plain"),
         kv: spec.one_of("kv", "a type for the cache", &["f16", "q8_0", "q4_0"])?.unwrap_or("f16"),
         gpu_layers: spec.get("gpu_layers", layers)?.map(Into::into),
+        cpu_moe: spec.get("cpu_moe", layers_or_all)?.unwrap_or(0),
         is_swa_full: spec.is_true("swa_full")?,
     };
     Ok(Box::new(LlamaCpp { spec: spec.clone(), settings, shared: shared.clone() }))
@@ -69,6 +82,7 @@ impl Options for LlamaCpp {
         let (tuning, settings) = (self.shared.tuning, &self.settings);
         let is_tuned = tuning.chunk_size.or(tuning.window).is_some() || tuning.dtype.is_some();
         let remarks = [
+            place.remark_on_variables(FLAG_VARIABLES).filter(|_| usage == Usage::DryRuns),
             is_tuned.then(|| "--chunk-size, --window and --dtype do nothing to llama.cpp".into()),
             (settings.kv != "f16" && !settings.is_flash).then(|| {
                 "`kv` quantizes only the keys, since quantized values need flash attention".into()
