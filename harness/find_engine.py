@@ -40,6 +40,7 @@ for name in sys.argv[1:]:
 found = {
     "name": specs[-1].name,
     "folder": next(iter(specs[-1].submodule_search_locations or [])),
+    "array_folders": [*(specs[0] and specs[0].submodule_search_locations or [])],
     "versions": versions,
     "engine": metal_limits() if "mlx" in sys.argv and sys.platform == "darwin" else None,
 }

@@ -63,7 +63,7 @@ python_engines() {
     gguf==0.19.0 sentencepiece pytest
   export engines=$cache/engines-3
   # With the same uv, the engines that ssd-bench installs for itself share these packages' files.
-  export UV=$engines/bin/uv
+  export UV=$engines/bin/uv SSD_BENCH_LARGE_INSTALL=1
   # Each sample imports its engine anew, which takes three times as long from source.
   unset PYTHONDONTWRITEBYTECODE
 }

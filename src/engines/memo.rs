@@ -62,14 +62,19 @@ impl Memo {
         trace: impl FnOnce() -> Result<Trace>,
     ) -> Result<Trace> {
         let name = files::sha256(serde_json::to_vec(&workload)?);
-        let stored =
-            || serde_json::from_slice(&fs::read(self.folder.as_ref()?.join(&name)).ok()?).ok();
+        // An entry starts with the hash of its text, since a trace's fields all have defaults.
+        let stored = || {
+            let entry = fs::read_to_string(self.folder.as_ref()?.join(&name)).ok()?;
+            let (hash, text) = entry.split_once('\n')?;
+            (hash == files::sha256(text)).then(|| serde_json::from_str(text).ok())?
+        };
         if let Some(known) = self.seen.get(&name).cloned().or_else(stored) {
             return Ok(known);
         }
         let trace = trace()?;
         if let Some(folder) = &self.folder {
-            let text = serde_json::to_vec(&trace)?;
+            let text = serde_json::to_string(&trace)?;
+            let text = format!("{}\n{text}", files::sha256(&text));
             let _ = fs::create_dir_all(folder).and_then(|()| fs::write(folder.join(&name), text));
         }
         Ok(self.seen.entry(name).or_insert(trace).clone())

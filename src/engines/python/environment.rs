@@ -1,6 +1,7 @@
 //! The Python environments that this tool makes in the user's cache, one for each set of versions.
 
 use std::fs::{self, File, TryLockError};
+use std::io::IsTerminal;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -23,6 +24,8 @@ const PYTHONS: &str = ">=3.11,<3.14";
 const IS_UNSUITED: &str = "import sys; sys.exit((3, 11) <= sys.version_info < (3, 14))";
 /// What PyTorch's usual build for Linux takes, with the libraries of CUDA that it needs.
 const CUDA_BYTES: u64 = 5_500 * MIB;
+/// The variable that consents to that build where nobody can be asked.
+const LARGE_INSTALL: &str = "SSD_BENCH_LARGE_INSTALL";
 
 pub struct Recipe {
     /// As pip takes them.
@@ -136,14 +139,33 @@ impl Recipe {
             if has_uv && with_uv(&uv, &["--torch-backend", "cpu"])? {
                 return Ok(());
             }
-            note(
-                "PyTorch's build for CPUs cannot be had here, so its usual one is next, with CUDA's libraries.",
-            );
+            consent_to_cuda()?;
             announce(true)?;
         }
         let installed = uv.map_or_else(|| with_pip(&requirements), |uv| with_uv(&uv, &[]))?;
         installed.then_some(()).with_context(failed)
     }
+}
+
+fn consent_to_cuda() -> Result<()> {
+    let problem = format!(
+        "PyTorch's build for CPUs cannot be reached, and its usual build takes {} more, for CUDA's libraries",
+        size(CUDA_BYTES)
+    );
+    if std::env::var_os(LARGE_INSTALL).is_some_and(|it| it == "1") {
+        note(&format!("{problem}."));
+        return Ok(());
+    }
+    let mut answer = String::new();
+    if std::io::stdin().is_terminal() {
+        note(&format!("{problem}. Install that? [y/N]"));
+        std::io::stdin().read_line(&mut answer)?;
+    }
+    ensure!(
+        answer.trim().to_lowercase().starts_with('y'),
+        "{problem}: set {LARGE_INSTALL}=1 to install that, or name a Python that has PyTorch with --python"
+    );
+    Ok(())
 }
 
 fn system_python() -> Result<PathBuf> {

@@ -6,6 +6,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
+use walkdir::WalkDir;
 
 use super::environment::{Cuda, Recipe};
 use super::{Distribution, harness};
@@ -26,6 +27,15 @@ pub struct Request<'a> {
     pub may_install: bool,
 }
 
+/// One that has the library.
+#[derive(Clone)]
+pub struct Interpreter {
+    pub path: String,
+    pub facts: ArmFacts,
+    /// A hash of the sizes and times of the array library's Python files.
+    pub stamp: String,
+}
+
 /// What `find_engine.py` prints.
 #[derive(Deserialize)]
 struct Found {
@@ -34,6 +44,8 @@ struct Found {
     #[serde(default)]
     versions: BTreeMap<String, String>,
     engine: Option<EngineFacts>,
+    #[serde(default)]
+    array_folders: Vec<PathBuf>,
 }
 
 /// The interpreter, as the arm's samples will find it.
@@ -56,24 +68,20 @@ fn beside_this_program() -> Option<String> {
 
 impl Request<'_> {
     /// The first that will do of: one that the user names, ours, `python3`, and one that is made.
-    pub fn choose(&self, place: &Place) -> Result<(String, ArmFacts)> {
+    pub fn choose(&self, place: &Place) -> Result<Interpreter> {
         let asks_for_a_version = self.versions.iter().any(Option::is_some);
         if let Some(named) = self.own.or(self.shared.filter(|_| !asks_for_a_version)) {
-            return Ok((named.into(), self.examine(named, place)?));
+            return self.examine(named, place);
         }
         let at_hand = [self.shared.map(Into::into), beside_this_program(), Some("python3".into())];
         for interpreter in at_hand.into_iter().flatten() {
-            if let Ok(facts) = self.examine(&interpreter, place) {
-                return Ok((interpreter, facts));
+            if let Ok(found) = self.examine(&interpreter, place) {
+                return Ok(found);
             }
         }
         let made = self.recipe().interpreter(self.may_install)?.display().to_string();
-        let facts = self.examine(&made, place);
-        Ok((
-            made,
-            facts
-                .context("its environment is damaged: `ssd-bench doctor` says how to remove it")?,
-        ))
+        self.examine(&made, place)
+            .context("its environment is damaged: `ssd-bench doctor` says how to remove it")
     }
 
     fn recipe(&self) -> Recipe {
@@ -89,7 +97,7 @@ impl Request<'_> {
     }
 
     /// Which copy it imports, and the limits of its device.
-    fn examine(&self, interpreter: &str, place: &Place) -> Result<ArmFacts> {
+    fn examine(&self, interpreter: &str, place: &Place) -> Result<Interpreter> {
         let packages = &self.library.packages;
         let mut command = command(interpreter, place)?;
         command
@@ -126,7 +134,7 @@ impl Request<'_> {
             ])
         );
         let said = String::from_utf8_lossy(&output.stdout);
-        let Found { name, folder, versions, engine } =
+        let Found { name, folder, versions, engine, array_folders } =
             serde_json::from_str(said.lines().last().unwrap_or_default())
                 .with_context(|| format!("{interpreter} does not answer as Python does"))?;
         for (package, asked) in packages.iter().zip(self.versions) {
@@ -142,7 +150,19 @@ impl Request<'_> {
         let sha256 =
             files::sha256(serde_json::to_vec(&files::sha256_of_files(&folder, is_source)?)?);
         let library = LibraryCopy { name, folder: folder.display().to_string(), sha256, versions };
-        Ok(ArmFacts { engine, library: Some(library), ..ArmFacts::default() })
+        let facts = ArmFacts { engine, library: Some(library), ..ArmFacts::default() };
+        let sources =
+            array_folders.iter().flat_map(|it| WalkDir::new(it).sort_by_file_name()).flatten();
+        let sources = sources.filter(|it| it.path().extension().is_some_and(|it| it == "py"));
+        let stamps: Vec<_> = sources
+            .filter_map(|it| it.metadata().ok())
+            .map(|it| (it.len(), it.modified().ok()))
+            .collect();
+        Ok(Interpreter {
+            path: interpreter.into(),
+            facts,
+            stamp: files::sha256(format!("{stamps:?}")),
+        })
     }
 }
 
