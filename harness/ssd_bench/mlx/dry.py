@@ -10,10 +10,10 @@ import mlx.core as mx
 import mlx_lm
 from mlx.utils import tree_flatten, tree_map
 from mlx_lm import utils
-from mlx_lm.generate import BatchGenerator, generate_step, maybe_quantize_kv_cache
+from mlx_lm.generate import generate_step, maybe_quantize_kv_cache
 from mlx_lm.models.cache import KVCache, make_prompt_cache
 
-from ..ledger import LINE_HASHES, Answer, Workload, own_memory
+from ..ledger import LINE_HASHES, Answer, own_memory
 from .caches import (
     NOT_QUANTIZED,
     arrays_of,
@@ -29,11 +29,8 @@ from .moves import Batch, Caches
 from .tracer import Recorder
 
 DEFAULTS = {name: it.default for name, it in inspect.signature(generate_step).parameters.items()}
-PREFILLED_TOGETHER = inspect.signature(BatchGenerator).parameters["prefill_batch_size"].default
 # The tokens by which a cache grows at a time.
 GROWTH = KVCache().step
-# A step of this many tokens holds more than one of a single token, unless that grows the cache.
-LONG_STEP = 256
 
 
 class Step(NamedTuple):
@@ -42,6 +39,7 @@ class Step(NamedTuple):
     leaves: Caches
     # What it gave the cache of each layer that holds keys, by that layer's place.
     updates: list[tuple[int, list[mx.array]]]
+    unfused_steps: set[int]
 
 
 # The name of a method of `Caches`, and its arguments.
@@ -69,23 +67,26 @@ class DryRuns:
         self.unsent_graphs: list[dict[str, object]] = []
         recorder.follow_modules(model)
 
-    def trace(self, workload: Workload) -> Answer:
-        run = Run(self)
-        run.answer(workload)
+    def answer(self, run: "Run", more_facts: dict[str, object]) -> Answer:
         is_idle = self.args.kv_bits and not any(hasattr(it, "bits") for it in run.batch.layers)
         device = "Metal" if self.recorder.on_metal else "CPU"
-        facts = self.facts | {
-            "remarks": self.remarks() + [NOT_QUANTIZED] * bool(is_idle),
-            "engine": {"name": "mlx-lm", "version": mlx_lm.__version__, "device": device},
-            "weights_bytes": sum(weight.nbytes for weight in self.weights.values()),
-            "largest_buffer_bytes": max(weight.nbytes for weight in self.weights.values()),
-            "parameters": self.parameters,
-            "line_hashes": LINE_HASHES,
-            "vocabulary": self.vocabulary,
-            "runtime_bytes": self.runtime_bytes,
-        }
+        facts = (
+            self.facts
+            | more_facts
+            | {
+                "unfused_steps": sorted(run.unfused_steps),
+                "remarks": self.remarks() + [NOT_QUANTIZED] * bool(is_idle),
+                "engine": {"name": "mlx-lm", "version": mlx_lm.__version__, "device": device},
+                "weights_bytes": sum(weight.nbytes for weight in self.weights.values()),
+                "largest_buffer_bytes": max(weight.nbytes for weight in self.weights.values()),
+                "parameters": self.parameters,
+                "line_hashes": LINE_HASHES,
+                "vocabulary": self.vocabulary,
+                "runtime_bytes": self.runtime_bytes,
+            }
+        )
         graphs, self.unsent_graphs = self.unsent_graphs, []
-        return {"facts": facts, "graphs": graphs, "steps": run.steps}
+        return {"facts": facts, "graphs": graphs, "steps": run.steps, "kept_bytes": run.kept_bytes}
 
 
 class Run:
@@ -100,7 +101,10 @@ class Run:
         # What is done to the caches as part of the next step.
         self.moves: list[Move] = []
         self.updates: list[tuple[int, list[mx.array]]] = []
-        self.has_changed_a_state = False
+        self.has_changed_a_state = self.is_history = False
+        self.unfused_steps: set[int] = set()
+        # What a server holds beside the caches that its steps touch.
+        self.kept_bytes = 0
         self.step = self.args.step or DEFAULTS["prefill_step_size"]
         start = self.args.kv_start
         self.kv_start = DEFAULTS["quantized_kv_start"] if start is None else start
@@ -112,42 +116,14 @@ class Run:
     def move(self, name: str, *arguments: int) -> None:
         self.moves.append((name, arguments))
 
-    def answer(self, workload: Workload) -> None:
-        if workload.cached:
-            # An earlier turn ends with a single token, after which a sliding window is trimmed.
-            self.prefill(workload.cached - 1)
-            self.feed(1, needs_logits=True)
-            self.steps.clear()
-        if workload.concurrency > 1:
-            return self.answer_in_batches(workload)
-        self.prefill(workload.tokens - 1)
-        # mlx-lm computes one token ahead of the one that it returns.
-        if min(workload.tokens, self.step) >= LONG_STEP and not self.args.kv_bits:
-            return self.decode(workload.generate + 1)
-        self.feed(1, needs_logits=True)
-        return self.decode(workload.generate)
-
-    def answer_in_batches(self, workload: Workload) -> None:
-        """At each turn of `BatchGenerator`, the earlier groups decode one token, and the next
-        group prefills one step."""
-        history, self.caches.prompting = self.caches.prompting, Batch([], rows=0)
-        self.caches.queued = [copy.deepcopy(history) for _ in range(workload.concurrency)]
-        turns, decoded = -(-(workload.tokens - 1) // self.step), 0
-        while self.caches.queued:
-            is_first = len(self.caches.queued) == workload.concurrency
-            if not is_first:
-                self.decode_together(turns)
-            self.move("take_from_the_queue", PREFILLED_TOGETHER)
-            self.stage = "prompting"
-            self.prefill(workload.tokens - 1)
-            if not is_first:
-                self.decode_together(1)
-                decoded += turns + 1
-            self.stage = "prompting"
-            self.move("leave_the_prompt_batch")
-            self.feed(1, needs_logits=True)
-            self.move("join_those_decoding")
-        self.decode_together(max(workload.generate - decoded, 1))
+    def remember(self, tokens: int) -> None:
+        """Fills the cache as earlier work did, which is no part of the trace."""
+        self.is_history, steps = True, len(self.steps)
+        # A turn ends with a single token, after which a sliding window is trimmed.
+        self.prefill(tokens - 1)
+        self.advance(1, 1, set(), needs_logits=True)
+        self.is_history = False
+        del self.steps[steps:]
 
     def decode_together(self, tokens: int) -> None:
         self.stage = "decoding"
@@ -161,8 +137,7 @@ class Run:
         # One of these makes the cache grow, which copies it.
         last = range(whole_steps - max(GROWTH // self.step, 1), whole_steps)
         self.advance(self.step, whole_steps, {0, 1, *last}, needs_logits=False)
-        if rest:
-            self.feed(rest)
+        self.advance(rest, int(rest > 0), {0}, needs_logits=False)
 
     def room(self, most: int) -> int:
         """The tokens that the cache takes before it grows, up to `most`."""
@@ -172,6 +147,8 @@ class Run:
 
     def decode(self, tokens: int, ends_whole: bool = False) -> None:
         """A cache is copied whenever it grows, so the last step at which it does is traced."""
+        if not tokens:
+            return
         room, end = self.room(tokens), self.batch.position + tokens
         last_growth = room + (tokens - 1 - room) // GROWTH * GROWTH
         traced = {last_growth} if room < tokens else set()
@@ -182,7 +159,12 @@ class Run:
 
     def advance(self, size: int, steps: int, traced: set[int], needs_logits: bool) -> None:
         """Of `steps` of `size` tokens, traces those in `traced`, and the ones that quantize the
-        cache. It ends with the last of them."""
+        cache. Unless they are history, it ends with the last of them."""
+        if not steps:
+            return
+        if self.is_history:
+            # The first steps show what the model gives its cache.
+            traced = set(range(2 - len(self.steps)))
         if self.args.kv_bits:
             quantizing = (self.kv_start - self.batch.position - 1) // size
             traced = traced | {quantizing, quantizing + needs_logits}
@@ -194,6 +176,11 @@ class Run:
             self.pass_over(size, index - done)
             self.feed(size, needs_logits)
             done = index + 1
+        while self.is_history and self.has_changed_a_state and done < steps:
+            self.feed(size, needs_logits)
+            done += 1
+        if self.is_history:
+            self.pass_over(size, steps - done)
 
     def pass_over(self, size: int, steps: int) -> None:
         """The cache is filled before it grows, as it is by single tokens. The last two steps are
@@ -217,7 +204,8 @@ class Run:
         known, states = self.runs.known_steps, self.state_shapes()
         if key not in known:
             known[key] = self.export(tokens, needs_logits)
-        number, leaves, self.updates = known[key]
+        number, leaves, self.updates, unfused_steps = known[key]
+        self.unfused_steps |= set() if self.is_history else unfused_steps
         self.steps.append(number)
         self.caches = copy.deepcopy(leaves)
         self.has_changed_a_state = bool(states) and not self.moves and self.state_shapes() != states
@@ -279,4 +267,4 @@ class Run:
             "kept": list(zip(graph.outputs, purposes_of(caches.all()), strict=True)),
         }
         runs.unsent_graphs.append(graph._asdict() | ends)
-        return Step(len(runs.known_steps), caches, updates)
+        return Step(len(runs.known_steps), caches, updates, runs.recorder.unfused_steps)

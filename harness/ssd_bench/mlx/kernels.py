@@ -28,7 +28,8 @@ class Attention(NamedTuple):
 
 
 @functools.cache
-def is_fused(attention: Attention, mlx_version: str) -> object:
+def fusion(attention: Attention, mlx_version: str) -> Any:
+    """Whether it is fused, and the longest shorter step that is not."""
     version = [*map(int, re.findall(r"\d+", mlx_version)), 0, 0][:3]
     return ledger.ask({"is_fused": [attention._asdict(), version]})
 
@@ -73,7 +74,9 @@ def install_for_metal(recorder: Recorder, mlx_version: str) -> None:
         batch, heads, queries, width = q.shape
         sizes = (batch, heads, k.shape[1], queries, k.shape[2])
         asked = Attention((width, v.shape[3]), *sizes, kind, q.dtype == mx.float32)
-        if not is_fused(asked, mlx_version):
+        is_fused, longest_unfused = fusion(asked, mlx_version)
+        recorder.unfused_steps |= {longest_unfused} - {None}
+        if not is_fused:
             return unfused(q, k, v, **options)
         output = ((batch, heads, queries, v.shape[3]), q.dtype)
         return recorder.stand_ins("Attention", [output], [q, k, v, *options.values()])[0]

@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from .caches import arrays_of
+import mlx.core as mx
+
+from .caches import arrays_of, blank, counters_of, replace_arrays
 
 
 class Batch:
@@ -13,6 +15,21 @@ class Batch:
         # The tokens that its longest row has been given.
         self.position = position
 
+    @staticmethod
+    def merged(singles: list["Batch"]) -> "Batch":
+        by_layer = zip(*(it.layers for it in singles), strict=True)
+        layers = [layers[0].merge(list(layers)) for layers in by_layer]
+        return Batch(layers, len(singles), max(it.position for it in singles))
+
+    def blank(self) -> "Batch":
+        """Forgets how its arrays were made."""
+        replace_arrays(self.layers, blank)
+        mx.eval(counters_of(self.layers))
+        return self
+
+    def extract(self, row: int) -> "Batch":
+        return Batch([layer.extract(row) for layer in self.layers], 1, self.position)
+
 
 class Caches:
     def __init__(self, layers: list[Any]) -> None:
@@ -20,18 +37,28 @@ class Caches:
         self.decoding = Batch([], rows=0)
         # Those of single requests that wait for a place in a batch.
         self.queued: list[Batch] = []
+        # Those that a server has taken out of a batch, to reuse them.
+        self.saved: list[Batch] = []
 
     def all(self) -> list[Any]:
-        return [it.layers for it in (self.prompting, self.decoding, *self.queued)]
+        return [it.layers for it in (self.prompting, self.decoding, *self.queued, *self.saved)]
 
     def arrays(self) -> list[Any]:
         return arrays_of(self.all())
 
     def take_from_the_queue(self, rows: int) -> None:
-        taken, self.queued = self.queued[:rows], self.queued[rows:]
-        by_layer = zip(*(it.layers for it in taken), strict=True)
-        layers = [layers[0].merge(list(layers)) for layers in by_layer]
-        self.prompting = Batch(layers, len(taken), max(it.position for it in taken))
+        self.prompting, self.queued = Batch.merged(self.queued[:rows]), self.queued[rows:]
+
+    def save_the_prompt(self) -> None:
+        # A prompt of one token has not been fed yet.
+        if self.prompting.rows and self.prompting.position:
+            self.saved.append(self.prompting.extract(0))
+
+    def finish_one(self) -> None:
+        self.decoding.rows -= 1
+        self.saved.append(self.decoding.extract(self.decoding.rows))
+        for layer in self.decoding.layers:
+            layer.filter(list(range(self.decoding.rows)))
 
     def leave_the_prompt_batch(self) -> None:
         for layer in self.prompting.layers:

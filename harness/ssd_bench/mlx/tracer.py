@@ -81,6 +81,8 @@ class Recorder:
         self.recording: Recording | None = None
         self.places: dict[int, Place] = {}
         self.place = Place()
+        # Of the last graph: the longest steps that would have missed one of its fused kernels.
+        self.unfused_steps: set[int] = set()
         self.compiled_calls = 0
         self.compiled_call: CompiledCall | None = None
         self.kernel: tuple[str, tuple[int, ...]] | None = None
@@ -171,6 +173,7 @@ class Recorder:
     def graph(self, function: Callable[..., list[mx.array]], inputs: list[mx.array]) -> Graph:
         graph, numbers, recording = Graph([], [], [], [], [], []), dict[str, int](), Recording()
         entries: list[dict[str, Any]] = []
+        self.unfused_steps = set()
 
         def with_every_array(*tracers: mx.array) -> list[mx.array]:
             # An export names only its outputs, so each array that was noted is made one.

@@ -5,27 +5,34 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 
 use super::{DEFAULT_STEP, MlxLm};
-use crate::archive::trace::{Purpose, Trace};
-use crate::engines::Advise;
+use crate::archive::trace::Trace;
 use crate::engines::python::{Library, Located, flag, words};
 use crate::engines::subject::Subject;
 use crate::engines::tier::Tier;
+use crate::engines::{Advice, Advise};
 use crate::model::ModelRef;
 use crate::trace::Workload;
 use crate::util::files;
 
+const REREADS: &str = "The server keeps no conversation's cache, so every turn must read its history again, which is slow.";
+
 impl Advise for Located<MlxLm> {
-    fn tiers(&self, _: &Subject, workload: Workload) -> Vec<Tier> {
-        let spec = &self.arm.spec;
-        let mut tiers = vec![Tier::of_steps(spec.clone(), DEFAULT_STEP, None)];
+    fn tiers(&self, _: &Subject, _: bool) -> Result<Vec<Tier>> {
+        let (spec, load) = (&self.arm.spec, self.arm.shared.load);
+        let steps = |spec, loss| Tier::of_steps(spec, DEFAULT_STEP, loss);
+        if load.concurrency.is_some() {
+            let forgetful =
+                Tier { slowdown: Some(REREADS), ..steps(spec.with("server", "forget"), None) };
+            return Ok(vec![steps(spec.with("server", "keep"), None), forgetful]);
+        }
+        let mut tiers = vec![steps(spec.clone(), None)];
         // Only `mlx_lm.generate` runs a quantized cache as it is traced.
-        if (workload.cached, workload.concurrency) == (0, 1) {
+        if load.cached == 0 {
             tiers.extend([8, 4].map(|bits| {
-                let loss = format!("a cache in {bits} bits");
-                Tier::of_steps(spec.with("kv_bits", bits), DEFAULT_STEP, Some(loss))
+                steps(spec.with("kv_bits", bits), Some(format!("a cache in {bits} bits")))
             }));
         }
-        tiers
+        Ok(tiers)
     }
 
     fn command(
@@ -34,24 +41,23 @@ impl Advise for Located<MlxLm> {
         subject: &Subject,
         workload: Workload,
         trace: &Trace,
-    ) -> Result<Vec<String>> {
+    ) -> Result<Advice> {
         let Workload { generate, cached, concurrency, .. } = workload;
-        let caches = trace.bytes_for(Purpose::KvCache) + trace.bytes_for(Purpose::RecurrentState);
         let mut flags = vec![flag("--model", Some(model))];
-        let module = match (cached, concurrency) {
-            (0, 1) => {
-                flags.push(flag("--prompt", Some("-")));
-                "generate"
-            }
-            (_, 1) => "chat",
-            _ => {
-                // The server would keep the caches of ten more requests.
+        let module = match trace.kept_caches {
+            Some(kept) => {
+                // Its real limit is the larger of these two.
                 flags.extend([
                     flag("--decode-concurrency", Some(concurrency)),
-                    flag("--prompt-cache-size", (cached == 0).then_some(0)),
-                    flag("--prompt-cache-bytes", (cached > 0).then_some(caches)),
+                    flag("--prompt-concurrency", Some(1)),
+                    flag("--prompt-cache-size", Some(kept)),
                 ]);
                 "server"
+            }
+            None if cached > 0 => "chat",
+            None => {
+                flags.push(flag("--prompt", Some("-")));
+                "generate"
             }
         };
         flags.extend([
@@ -63,7 +69,7 @@ impl Advise for Located<MlxLm> {
         command.extend(words(flags));
         command.extend(self.arm.trusts_remote_code.then(|| "--trust-remote-code".into()));
         self.check_flags(module, &command)?;
-        Ok(command)
+        Ok(Advice { command, notes: Vec::new() })
     }
 }
 

@@ -14,8 +14,9 @@ use crate::archive::trace::Trace;
 use crate::trace::Device;
 use crate::util::units::{MIB, parse_tokens, parse_tokens_or_zero};
 
-/// mlx-lm's own `prefill_step_size`.
+/// mlx-lm's own `prefill_step_size` and `quantized_kv_start`.
 const DEFAULT_STEP: usize = 2048;
+const DEFAULT_KV_START: usize = 5000;
 
 #[derive(Clone)]
 pub struct MlxLm {
@@ -23,6 +24,8 @@ pub struct MlxLm {
     chunk: Option<usize>,
     kv_bits: Option<&'static str>,
     kv_start: Option<usize>,
+    /// Whether it is traced as `mlx_lm.server`, and if so whether that keeps or forgets caches.
+    server: Option<&'static str>,
     /// The version of MLX whose kernels a dry run assumes.
     mlx: Option<String>,
 }
@@ -45,22 +48,25 @@ impl Library for MlxLm {
             },
         ],
         installed_bytes: if cfg!(target_os = "macos") { 400 * MIB } else { 250 * MIB },
+        unseen_variables: &["MLX_MAX_", "MLX_BFS_", "MLX_SDPA_", "MLX_DISABLE_COMPILE"],
         // MLX tells nobody which arrays are alive, so its graph is always replayed.
         traces_real_runs: false,
         can_assume_a_version: true,
     };
-    const KEYS: &[&str] = &["step", "chunk", "kv_bits", "kv_start"];
+    const KEYS: &[&str] = &["step", "chunk", "kv_bits", "kv_start", "server"];
 
     fn parse(spec: &Spec, load: Load) -> Result<Self> {
         let kv_bits = spec.one_of("kv_bits", "a width for the cache", &["2", "4", "8"])?;
+        let server = spec.one_of("server", "a way to treat caches", &["keep", "forget"])?;
         ensure!(
-            kv_bits.is_none() || load.requests() == 1,
+            kv_bits.is_none() || (load.requests() == 1 && server.is_none()),
             "mlx-lm cannot batch a quantized cache, and serves one request at a time with it: drop --concurrency or `kv_bits`"
         );
         Ok(Self {
             step: spec.get("step", parse_tokens)?,
             chunk: spec.get("chunk", parse_tokens)?,
             kv_bits,
+            server,
             kv_start: spec.get("kv_start", parse_tokens_or_zero)?,
             mlx: spec.get("mlx", parse_version)?,
         })
@@ -84,12 +90,21 @@ impl Library for MlxLm {
             flag("--bits", overrides.bits),
             flag("--group-size", overrides.group_size),
             flag("--device", overrides.device.map(|it| it.name().to_lowercase())),
+            flag("--server", self.server),
             flag("--mlx", self.mlx.as_ref()),
         ])
     }
 
     fn step(&self) -> Option<usize> {
         self.step.or(Some(DEFAULT_STEP))
+    }
+
+    fn cache_shrinks_at(&self) -> Option<usize> {
+        self.kv_bits.map(|_| self.kv_start.unwrap_or(DEFAULT_KV_START))
+    }
+
+    fn dry_only_option(&self) -> Option<&'static str> {
+        self.server.map(|_| "server")
     }
 
     fn marker(&self) -> Option<String> {
