@@ -58,7 +58,10 @@ pub fn all<'a>(archive: &'a Archive, cells: &[Cell], laws: &[Growth]) -> Vec<Rea
             parameters: &arm.parameters,
             measured_tokens,
             predicted_tokens,
-            is_whole_context: context.is_some() && predicted_tokens.or(measured_tokens) == context,
+            is_whole_context: context.is_some_and(|it| {
+                predicted_tokens.or(measured_tokens)
+                    >= Some(it.saturating_sub(manifest.plan.generate))
+            }),
         });
     }
     reaches

@@ -180,3 +180,7 @@ pub fn log_name(PlannedSlot { case, arm, slot }: &PlannedSlot) -> String {
 pub fn shard_manifest_name(index: usize) -> String {
     format!("{SHARDS}/{index}.json")
 }
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}

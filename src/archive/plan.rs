@@ -90,7 +90,7 @@ pub struct Server {
     #[serde(default)]
     pub warmup: bool,
     /// The tokens that each slot is given before the requests, whose prompts continue them.
-    #[serde(default, skip_serializing_if = "is_zero")]
+    #[serde(default, skip_serializing_if = "super::is_default")]
     pub cached: usize,
     /// In each process. By default, as many as are in flight together.
     #[serde(default)]
@@ -111,10 +111,6 @@ pub enum Api {
     Chat,
     /// A completion of token ids, in a slot of the caller's choice.
     LlamaServer,
-}
-
-fn is_zero(count: &usize) -> bool {
-    *count == 0
 }
 
 /// One prompt that every arm runs.

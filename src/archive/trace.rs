@@ -35,7 +35,7 @@ pub struct Trace {
     pub vocabulary: Option<u64>,
     /// Above the weights: the sum of `buffers`.
     pub peak_bytes: u64,
-    /// What to add to the allocator's peak before it is held against a limit.
+    /// What to add to the allocator's peak before it is checked against a limit.
     pub margin_bytes: u64,
     /// The largest that was made at any time, the weights included. Metal has a limit for it.
     pub largest_buffer_bytes: u64,
@@ -49,11 +49,23 @@ pub struct Trace {
     pub compute_bytes: Option<u64>,
     /// The part of that which a prompt never touches, and which so takes none of a host's memory.
     pub untouched_bytes: u64,
+    /// The weights that stay on the CPU beside a GPU. They are part of `runtime_bytes`.
+    #[serde(skip_serializing_if = "super::is_default")]
+    pub host_weights_bytes: u64,
+    /// The longest steps that are too short for a fused kernel that a longer step has.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub unfused_steps: Vec<usize>,
+    /// For a server: the number of finished requests' caches that it keeps.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kept_caches: Option<usize>,
+    /// By how much the history, the prompt and the reply exceed the model's context.
+    #[serde(skip)]
+    pub tokens_past_context: usize,
     pub parameters: Option<u64>,
     /// The most tokens that the model takes, as its engine has it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub context_tokens: Option<usize>,
-    /// What a dry run had to suppose, such as the format of the weights.
+    /// What a dry run had to assume, such as the format of the weights.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub assumptions: Vec<String>,
     /// Those alive at the peak, largest first.

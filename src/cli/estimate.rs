@@ -52,7 +52,7 @@ pub fn run(Args { flags, out, export }: Args) -> Result<Verdict> {
         document
             .blocks
             .splice(1..1, plots::predicted::all(&predictions.curves()?, summary.synthetic_weights));
-        write_page(&out, "estimate", &document, &summary)?;
+        write_page(&out, "estimate", document, &summary)?;
     }
     Ok(Verdict::Pass)
 }

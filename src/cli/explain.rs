@@ -41,7 +41,7 @@ pub fn run(Args { flags, dry, out, command }: Args) -> Result<Verdict> {
     let show = |answer: &Explained, fitting| {
         let document = report::explain::document(&subject, dry, answer, fitting);
         output::print_answer(&document, answer, flags.json)?;
-        out.iter().try_for_each(|out| output::write_page(out, "explain", &document, answer))?;
+        out.as_ref().map(|out| output::write_page(out, "explain", document, answer)).transpose()?;
         Ok(answer.verdict())
     };
     if dry {
@@ -87,7 +87,7 @@ pub fn run(Args { flags, dry, out, command }: Args) -> Result<Verdict> {
         estimate::longest_prompts(
             &answer.max_tokens,
             flags.target.budget,
-            manifest.context_tokens(),
+            manifest.context_tokens().map(|it| it.saturating_sub(manifest.plan.generate)),
         ),
     )
 }

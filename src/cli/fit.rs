@@ -5,12 +5,11 @@ use anyhow::Result;
 use super::flags::{LoadArgs, PythonArgs, TargetArgs, parse_bits, parse_group_size, parse_reply};
 use super::output::{print_answer, write_page};
 use crate::analysis::Verdict;
-use crate::archive::plan::DEFAULT_GENERATE;
 use crate::archive::writer;
 use crate::engines::Shared;
 use crate::engines::subject::DryRunOverrides;
 use crate::estimate::Scenario;
-use crate::estimate::fit::{AS_STORED, Request};
+use crate::estimate::fit::{AS_STORED, DEFAULT_REPLY, Request};
 use crate::model::ModelRef;
 use crate::report::{self, plots};
 use crate::util::units;
@@ -23,7 +22,7 @@ Examples:
   ssd-bench fit --model llama-3.1-8b,gemma-4-26b-a4b --bits 4 --machine m4-24gb
   ssd-bench fit --model org/name-GGUF:Q4_K_M --machine rtx-4090 --tokens 32k
 
-It exits 1 if nothing fits.")]
+With --concurrency, even of 1, the command starts a server. It exits 1 if nothing fits.")]
 pub struct Args {
     /// One or more of: a folder, a config.json, a .gguf, a hub id, a preset
     #[arg(long, value_delimiter = ',', required = true)]
@@ -31,9 +30,9 @@ pub struct Args {
     /// The prompt's length [default: the longest that fits]
     #[arg(long, value_name = "N", value_parser = units::parse_tokens)]
     tokens: Option<usize>,
-    /// Tokens in the reply
-    #[arg(long, value_name = "N", value_parser = parse_reply, default_value_t = DEFAULT_GENERATE)]
-    generate: usize,
+    /// Tokens in the reply [default: 1024]
+    #[arg(long, value_name = "N", value_parser = parse_reply)]
+    generate: Option<usize>,
     /// mlx-lm or llama.cpp, with options such as bin= or version= [default: the engine for each model's format]
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     engines: Vec<String>,
@@ -68,11 +67,12 @@ pub fn run(args: Args) -> Result<Verdict> {
         tokens: args.tokens,
         engines: args.engines,
         bits: args.bits,
+        has_default_reply: args.generate.is_none(),
         scenario: Scenario {
             target: args.target.get()?,
             overrides: DryRunOverrides { group_size: args.group_size, ..Default::default() },
             shared: Shared { load: args.load.get(), ..args.python.get() },
-            generate: args.generate,
+            generate: args.generate.unwrap_or(DEFAULT_REPLY),
         },
     };
     let answer = request.answer()?;
@@ -81,7 +81,7 @@ pub fn run(args: Args) -> Result<Verdict> {
     if let Some(out) = &args.out {
         let charts = plots::predicted::all(&request.curves(&answer)?, answer.synthetic_weights);
         document.blocks.splice(2..2, charts);
-        write_page(out, "fit", &document, &answer)?;
+        write_page(out, "fit", document, &answer)?;
     }
     Ok(Verdict::of(answer.choices.iter().any(|row| row.fits)))
 }

@@ -26,7 +26,6 @@ use crate::archive::manifest::ArmFacts;
 use crate::archive::plan::ArmPlan;
 use crate::archive::trace::Trace;
 use crate::model::ModelRef;
-use crate::model::prompt::Encoder;
 use crate::model::source::Need;
 use crate::trace::{DryRuns, Workload};
 use crate::util::spelling::position;
@@ -111,11 +110,6 @@ pub trait Measure: Send + Sync {
     /// Fills in how a sample starts, and which markers it must print.
     fn fill_plan(&self, plan: &mut ArmPlan, subject: &Subject) -> Result<()>;
 
-    /// Its own tokenizer, for a model that has no `tokenizer.json`.
-    fn encoder(&self, _subject: &Subject) -> Option<Encoder> {
-        None
-    }
-
     /// Whether a real run can be traced, and not only a dry run.
     fn traces_real_runs(&self) -> bool {
         false
@@ -128,12 +122,18 @@ pub trait Tracer: Send + Sync {
 
     /// The tokens by which its prefill or its cache advances, if that is fixed.
     fn stride(&self) -> Option<usize>;
+
+    /// Among all requests of up to the `workload`'s total, those that may have the highest peak,
+    /// the likeliest first. There is only one where the peak rises steadily with the total.
+    fn hardest_requests(&self, workload: Workload, _unfused_steps: &[usize]) -> Vec<Workload> {
+        vec![Workload { tokens: workload.total(), cached: 0, ..workload }]
+    }
 }
 
 /// What `fit` needs of an engine.
 pub trait Advise: Send + Sync {
     /// The settings to try, from the most to the least preferred.
-    fn tiers(&self, subject: &Subject, workload: Workload) -> Vec<Tier>;
+    fn tiers(&self, subject: &Subject, has_a_budget: bool) -> Result<Vec<Tier>>;
 
     /// The engine's own command for a `model` of this name, which needs what its `trace` does.
     /// It fails where this copy of the engine has no flag for one of the arm's settings.
@@ -143,7 +143,15 @@ pub trait Advise: Send + Sync {
         subject: &Subject,
         workload: Workload,
         trace: &Trace,
-    ) -> Result<Vec<String>>;
+    ) -> Result<Advice>;
+}
+
+/// What to type.
+#[derive(Clone, Default)]
+pub struct Advice {
+    pub command: Vec<String>,
+    /// What a user must know or do first.
+    pub notes: Vec<String>,
 }
 
 /// The error for an engine's program that is not there, which `bisect` steps past.
@@ -164,6 +172,23 @@ pub struct Place {
 impl Place {
     pub fn here() -> Result<Self> {
         Ok(Self { folder: std::env::current_dir()?, env: Variables::new() })
+    }
+
+    /// The names of its variables, inherited or its own, that begin with one of the `starts`.
+    fn variables_starting(&self, starts: &[&str]) -> Vec<String> {
+        let inherited = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok());
+        let names = inherited.chain(self.env.keys().cloned());
+        names.filter(|name| starts.iter().any(|it| name.starts_with(it))).collect()
+    }
+
+    fn remark_on_variables(&self, starts: &[&str]) -> Option<String> {
+        let names = self.variables_starting(starts);
+        (!names.is_empty()).then(|| {
+            format!(
+                "the prediction ignores the environment's {}: unset that before you run the engine",
+                units::listed(names)
+            )
+        })
     }
 
     /// A program, from this folder and on this `PATH`.
@@ -216,18 +241,26 @@ pub fn recorded(spec: Option<&str>) -> Box<dyn Explain> {
 
 /// A line for each engine, on how its traces were made. Each trace comes with its `method`.
 pub fn methods<'a>(traces: impl Iterator<Item = (String, &'a Trace)>) -> Vec<String> {
-    let mut lines = Vec::new();
+    let mut assumed: Vec<(String, Vec<&str>)> = Vec::new();
     for (method, trace) in traces {
         let engine = &trace.engine;
-        let mut line = format!("{} {} ({}): {method}.", engine.name, engine.version, engine.device);
-        if !trace.assumptions.is_empty() {
-            line += &format!(" It assumes {}.", trace.assumptions.join("; and "));
-        }
-        if !lines.contains(&line) {
-            lines.push(line);
+        let line = format!("{} {} ({}): {method}.", engine.name, engine.version, engine.device);
+        let index = assumed.iter().position(|(it, _)| *it == line).unwrap_or(assumed.len());
+        assumed.extend((index == assumed.len()).then_some((line, Vec::new())));
+        for assumption in &trace.assumptions {
+            if !assumed[index].1.contains(&assumption.as_str()) {
+                assumed[index].1.push(assumption);
+            }
         }
     }
-    lines
+    let sentence = |(line, assumptions): (String, Vec<&str>)| {
+        if assumptions.is_empty() {
+            line
+        } else {
+            format!("{line} It assumes {}.", assumptions.join("; and "))
+        }
+    };
+    assumed.into_iter().map(sentence).collect()
 }
 
 /// What was remarked of each arm as it was located, from its label and facts.

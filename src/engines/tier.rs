@@ -10,8 +10,8 @@ pub struct Tier {
     pub arms: Vec<Spec>,
     /// What in them changes the outputs.
     pub loss: Option<String>,
-    /// Whether they are so slow that a user may prefer a loss.
-    pub is_slow: bool,
+    /// Why they are so slow that a user may prefer a loss.
+    pub slowdown: Option<&'static str>,
 }
 
 impl Tier {
@@ -19,6 +19,6 @@ impl Tier {
     pub fn of_steps(spec: Spec, default: usize, loss: Option<String>) -> Self {
         let halves = (1..).map(|times| default >> times).take_while(|&step| step >= SHORTEST_STEP);
         let arms = [spec.clone()].into_iter().chain(halves.map(|step| spec.with("step", step)));
-        Self { arms: arms.collect(), loss, is_slow: false }
+        Self { arms: arms.collect(), loss, slowdown: None }
     }
 }

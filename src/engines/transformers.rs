@@ -31,6 +31,7 @@ impl Library for Transformers {
             },
         ],
         installed_bytes: 1_000 * MIB,
+        unseen_variables: &[],
         traces_real_runs: true,
         can_assume_a_version: false,
     };

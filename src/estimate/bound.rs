@@ -73,7 +73,9 @@ impl Bound {
             .tracer
             .stride()
             .context("it has no step, so this form cannot bound it: use mlx-lm or llama.cpp")?;
-        let most = asked_tokens.or(estimator.predict([workload])?.context);
+        let context = estimator.predict([workload])?.context;
+        let room = context.map(|it| workload.room_in(it));
+        let most = asked_tokens.into_iter().chain(room).min();
         let most =
             most.context("the model's context is not known: give the range with --tokens")?;
         ensure!(most > 1, "the range must be of two tokens or more");
@@ -116,7 +118,7 @@ impl Bound {
         })
     }
 
-    /// Its largest distance above a whole step's peak, among those that are not close.
+    /// Its largest distance above a length's highest peak, among those that are not close.
     fn wide_gap(&self, groups: &[Vec<Sample>]) -> Option<f64> {
         let gaps = groups.iter().filter_map(|group| group.last()).filter_map(|it| {
             let total = it.total + CACHE_STRIDE as f64;
@@ -144,6 +146,7 @@ fn pieces_above(groups: &[Vec<Sample>], step: usize, weights_bytes: f64) -> Vec<
 }
 
 /// After `cached` tokens: short steps, a whole one, and whole ones that reach the same end from further back.
+/// The highest is last.
 fn samples(
     estimator: &mut Estimator,
     workload: Workload,
@@ -157,6 +160,15 @@ fn samples(
     for earlier in [cached / whole, 1.min(cached / whole), 0] {
         loads.push(((earlier + 1) * whole + 1, cached - earlier * whole));
     }
+    let ends = Workload { tokens: whole + 1, ..workload };
+    let hardest = estimator
+        .hardest_requests(ends)?
+        .into_iter()
+        .filter(|it| it.total() <= ends.total() + CACHE_STRIDE);
+    loads.extend(hardest.map(|it| (it.tokens, it.cached)));
+    // The same last steps may also be whole prompts.
+    let unfused_steps = estimator.trace(ends)?.unfused_steps;
+    loads.extend(unfused_steps.iter().map(|short| (short + 1, cached + whole - short)));
     let sample = |(tokens, cached): (usize, usize)| {
         let trace = estimator.trace(Workload { tokens, cached, ..workload })?;
         Ok(Sample {
@@ -165,7 +177,9 @@ fn samples(
             bytes: trace.allocator_bytes() as f64,
         })
     };
-    loads.into_iter().map(sample).collect()
+    let mut samples: Vec<Sample> = loads.into_iter().map(sample).collect::<Result<_>>()?;
+    samples.sort_by(|a, b| a.bytes.total_cmp(&b.bytes));
+    Ok(samples)
 }
 
 /// The one above all that it must `cover` that is least far above `all`, and how far in slacks.

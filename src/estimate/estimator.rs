@@ -6,12 +6,23 @@ use anyhow::{Context, Result};
 
 use super::search;
 use crate::archive::manifest::ArmFacts;
-use crate::archive::trace::Trace;
+use crate::archive::trace::{Purpose, Trace};
 use crate::engines::subject::Subject;
 use crate::engines::{Arm, Engine, Options};
 use crate::trace::limits::{Limits, wired_limit_hint};
 use crate::trace::machine::Machine;
-use crate::trace::{DryRuns, Workload};
+use crate::trace::{CACHE_STRIDE, DryRuns, Workload};
+
+/// What is added to the peak above the weights, for requests that lie between those that are traced.
+const SLACK_SHARE: f64 = 0.02;
+
+/// The request that needs the most, and its trace.
+pub struct WorstCase {
+    pub request: Workload,
+    pub trace: Trace,
+    /// Its place among the hardest requests.
+    index: usize,
+}
 
 /// What a workload must fit in. The default is this host.
 #[derive(Clone, Default)]
@@ -52,7 +63,66 @@ impl<'a> Estimator<'a> {
     }
 
     pub fn trace(&mut self, workload: Workload) -> Result<Trace> {
-        (self.dry_runs)(workload)
+        let trace = (self.dry_runs)(workload)?;
+        Ok(Trace { tokens_past_context: self.tokens_past_context(workload, &trace), ..trace })
+    }
+
+    pub fn context(&self, trace: &Trace) -> Option<usize> {
+        self.subject.context().or(trace.context_tokens)
+    }
+
+    fn tokens_past_context(&self, workload: Workload, trace: &Trace) -> usize {
+        self.context(trace)
+            .map_or(0, |it| (workload.total() + workload.generate).saturating_sub(it))
+    }
+
+    /// The requests that may need the most, of all whose history and prompt are within the workload's.
+    pub fn hardest_requests(&mut self, workload: Workload) -> Result<Vec<Workload>> {
+        let likeliest = self.engine.tracer.hardest_requests(workload, &[])[0];
+        let unfused_steps = self.trace(likeliest)?.unfused_steps;
+        Ok(self.engine.tracer.hardest_requests(workload, &unfused_steps))
+    }
+
+    /// One of the hardest requests for a `workload`, with slack for those that are not traced.
+    fn bounding(
+        &mut self,
+        workload: Workload,
+        request: Workload,
+        has_slack: bool,
+    ) -> Result<Trace> {
+        let trace = self.trace(request)?;
+        let of_a_stride = trace.bytes_for(Purpose::KvCache)
+            / request.total().max(CACHE_STRIDE) as u64
+            * CACHE_STRIDE as u64;
+        let slack = if has_slack {
+            of_a_stride + (trace.peak_bytes as f64 * SLACK_SHARE) as u64
+        } else {
+            0
+        };
+        let tokens_past_context = self.tokens_past_context(workload, &trace);
+        Ok(Trace { margin_bytes: trace.margin_bytes + slack, tokens_past_context, ..trace })
+    }
+
+    /// The request that comes nearest to the `limits`, among all whose history and prompt are within
+    /// the workload's total. Unless it is `thorough`, it stops at the first that does not fit.
+    pub fn worst_case(
+        &mut self,
+        workload: Workload,
+        limits: Limits,
+        thorough: bool,
+    ) -> Result<WorstCase> {
+        let (requests, mut worst) = (self.hardest_requests(workload)?, None::<WorstCase>);
+        for (index, &request) in requests.iter().enumerate() {
+            let trace = self.bounding(workload, request, requests.len() > 1)?;
+            let stops = !thorough && !limits.fit(&trace);
+            if worst.as_ref().is_none_or(|it| limits.excess(&trace) > limits.excess(&it.trace)) {
+                worst = Some(WorstCase { request, trace, index });
+            }
+            if stops {
+                break;
+            }
+        }
+        worst.context("no request was traced")
     }
 
     pub fn predict(&mut self, workloads: impl IntoIterator<Item = Workload>) -> Result<Prediction> {
@@ -67,23 +137,44 @@ impl<'a> Estimator<'a> {
             options: self.engine.options.clone(),
             limits: Limits::new(self.target.budget, machine.as_ref()),
             machine,
-            context: self.subject.context().or(first.context_tokens),
+            context: self.context(first),
             traces: lengths.into_iter().zip(traces).collect(),
             longest_prompt: None,
             has_a_budget: self.target.budget.is_some(),
         })
     }
 
-    /// The longest prompt, up to `room`, with which the rest of the `workload` fits.
+    /// The longest prompt, within the `context`, such that every request up to its total fits.
     pub fn longest_prompt(
         &mut self,
         workload: Workload,
         limits: Limits,
-        room: Option<usize>,
+        context: Option<usize>,
     ) -> Result<usize> {
-        let stride = self.engine.tracer.stride();
-        let excess = |tokens| Ok(limits.excess(&self.trace(Workload { tokens, ..workload })?));
-        search::longest_prompt(excess, room, stride)
+        let (stride, mut room) =
+            (self.engine.tracer.stride(), context.map(|it| workload.room_in(it)));
+        // A search follows one kind of request. If another does not fit there, it follows that one down.
+        let (mut kind, mut unfused_steps) = (0, Vec::new());
+        loop {
+            let excess = |tokens| {
+                let workload = Workload { tokens, ..workload };
+                let requests = self.engine.tracer.hardest_requests(workload, &unfused_steps);
+                let request = requests[kind.min(requests.len() - 1)];
+                Ok(limits.excess(&self.bounding(workload, request, requests.len() > 1)?))
+            };
+            let tokens = search::longest_prompt(excess, room, stride)?;
+            if tokens == 0 {
+                return Ok(0);
+            }
+            let workload = Workload { tokens, ..workload };
+            let worst = self.worst_case(workload, limits, true)?;
+            if limits.fit(&worst.trace) {
+                return Ok(tokens);
+            }
+            unfused_steps =
+                self.trace(self.engine.tracer.hardest_requests(workload, &[])[0])?.unfused_steps;
+            (kind, room) = (worst.index, Some(tokens - 1));
+        }
     }
 
     fn machine_for(&self, trace: &Trace) -> Option<Machine> {

@@ -21,7 +21,7 @@ use crate::model::ModelRef;
 use crate::trace::Workload;
 use crate::util::console::note;
 use crate::util::units;
-pub use estimator::{Estimator, Prediction, Target};
+pub use estimator::{Estimator, Prediction, Target, WorstCase};
 
 /// Where there is no terminal for a spinner, a line is printed each time that this has passed.
 const PATIENCE: Duration = Duration::from_secs(3);
@@ -126,10 +126,11 @@ impl Question {
                 estimator.predict(lengths.iter().map(|&it| scenario.workload(it)))?;
             if let (Some(limits), true) = (prediction.limits, machine.is_some() || budget.is_some())
             {
-                let room =
-                    prediction.context.map(|it| it.saturating_sub(scenario.shared.load.cached));
-                prediction.longest_prompt =
-                    Some(estimator.longest_prompt(scenario.workload(1), limits, room)?);
+                prediction.longest_prompt = Some(estimator.longest_prompt(
+                    scenario.workload(1),
+                    limits,
+                    prediction.context,
+                )?);
             }
             Ok(prediction)
         })?;

@@ -47,6 +47,8 @@ pub struct Cell<'a> {
 #[derive(Serialize)]
 pub struct Fitting {
     pub fits: bool,
+    /// Whether only the margin is over the limit.
+    pub tight: bool,
     pub limit: Option<Limit>,
     /// By how much it passes that limit.
     pub excess_bytes: u64,
@@ -66,8 +68,11 @@ impl<'a> Cell<'a> {
             let passed = limits.passed(trace).first().copied();
             Fitting {
                 fits: passed.is_none(),
+                tight: limits.is_tight(trace),
                 limit: passed.map(|(limit, _)| limit),
-                excess_bytes: passed.map_or(0, |(_, excess)| excess),
+                excess_bytes: passed
+                    .filter(|it| it.0 != Limit::Context)
+                    .map_or(0, |(_, excess)| excess),
                 limit_bytes: limits.memory_bytes,
                 cure: prediction.wired_limit_hint(trace),
             }

@@ -85,6 +85,28 @@ pub fn lines_as_text(text: &str) -> String {
 }
 
 impl Document {
+    pub fn change_text(&mut self, change: impl Fn(&str) -> String) {
+        let mut texts = vec![&mut self.title];
+        for block in &mut self.blocks {
+            match block {
+                Block::Heading(text)
+                | Block::Subtitle(text)
+                | Block::Paragraph(text)
+                | Block::Note(text)
+                | Block::Strong(text)
+                | Block::Code(text) => texts.push(text),
+                Block::List(items) => texts.extend(items),
+                Block::Table(table) => {
+                    texts.extend(table.rows.iter_mut().flatten().chain(&mut table.headers))
+                }
+                Block::Chart(chart) | Block::LeadChart(chart) => texts.extend(
+                    chart.series.iter_mut().map(|it| &mut it.label).chain([&mut chart.title]),
+                ),
+            }
+        }
+        texts.into_iter().for_each(|text| *text = change(text));
+    }
+
     pub fn charts(&self) -> impl Iterator<Item = &Chart> {
         self.blocks.iter().filter_map(|block| match block {
             Block::Chart(chart) | Block::LeadChart(chart) => Some(chart),

@@ -36,15 +36,6 @@ pub fn document(estimate: &Estimate, fitting: Vec<Block>) -> Document {
         Block::Table(Table::new(&COLUMNS.map(|(header, _)| header), rows).without_absent_columns()),
     ];
     blocks.extend(fitting);
-    let exceeded = estimate.context_tokens.filter(|&context| {
-        estimate.cells.iter().any(|cell| cell.tokens + estimate.cached > context)
-    });
-    blocks.extend(exceeded.map(|context| {
-        Block::Paragraph(format!(
-            "Lengths past the model's context of {} tokens cannot be swept.",
-            count(context)
-        ))
-    }));
     let mut document = Document { title: String::new(), blocks };
     document.section("Warnings", [Block::List(estimate.warnings.clone())]);
     document.section("How it was predicted", [Block::List(estimate.methods.clone())]);
@@ -76,9 +67,8 @@ pub fn fitting(predictions: &Predictions) -> Vec<Block> {
             Block::List(arms.iter().flat_map(verdicts).collect()),
         ]);
     }
-    let room = predictions
-        .context()
-        .map(|it| it.saturating_sub(predictions.question.scenario.shared.load.cached));
+    let room =
+        predictions.context().map(|it| predictions.question.scenario.workload(0).room_in(it));
     let memory = predictions.arms.iter().find_map(|arm| Some(arm.limits?.memory_bytes));
     blocks.extend(longest_prompts(&predictions.longest(), memory, room));
     blocks
@@ -108,7 +98,7 @@ pub fn longest_prompts(longest: &Longest, memory: Option<u64>, room: Option<usiz
     let lines = longest.iter().map(|(arm, &tokens)| match tokens {
         0 => format!("{arm}: not even one token"),
         _ if Some(tokens) == room => {
-            format!("{arm}: {} tokens, the model's whole context", count(tokens))
+            format!("{arm}: {} tokens, which fills the model's whole context", count(tokens))
         }
         _ if room.is_none() => format!(
             "{arm}: {}, by memory alone, since the model's context is not known",

@@ -14,7 +14,13 @@ pub fn document(answer: &Answer, request: &Request) -> Document {
             row.arm.clone(),
             count(row.tokens),
             size(row.predicted_allocator_bytes),
-            if row.fits { size(row.room_bytes as u64) } else { "does not fit".into() },
+            if row.fits {
+                size(row.room_bytes as u64)
+            } else if row.tight {
+                "tight".into()
+            } else {
+                "does not fit".into()
+            },
             if row.lossless {
                 "unchanged".into()
             } else {
@@ -34,6 +40,7 @@ pub fn document(answer: &Answer, request: &Request) -> Document {
     for row in &answer.choices {
         document.blocks.extend(advice(row, answer.choices.len() > 1));
     }
+    document.section("Not answered", [Block::List(answer.failures.clone())]);
     document.section("Warnings", [Block::List(answer.warnings.clone())]);
     document.section("How it was predicted", [Block::List(answer.methods.clone())]);
     document
@@ -48,7 +55,7 @@ fn assumptions(answer: &Answer, request: &Request) -> String {
     let cached =
         (answer.cached > 0).then(|| format!(" after {} in the cache", count(answer.cached)));
     format!(
-        "{place}, for {} with a reply of {}{}. These are predictions{}, and the room is what is left after a margin.",
+        "{place}, for {} with a reply of {}{}. These are predictions{} of the worst request up to that size. The room is what is left after a margin.",
         counted(answer.concurrency, "request"),
         units::tokens(answer.generate),
         cached.unwrap_or_default(),
@@ -67,8 +74,10 @@ fn advice(row: &Row, is_one_of_several: bool) -> Vec<Block> {
                 format!("The smallest machine on which it would is {name}.")
             });
         let verdict = row.choice.limits.verdict(&row.choice.trace);
-        let sentence =
-            format!("Nothing fits. The closest is {subject}, which {verdict}. {machine}");
+        let sentence = format!(
+            "Nothing fits{}. The closest is {subject}, which {verdict}. {machine}",
+            if row.tight { " with its margin" } else { "" }
+        );
         let hint = row.choice.prediction.wired_limit_hint(&row.choice.trace);
         let hint = hint.map(|it| format!("It would fit after `{it}`."));
         return vec![Block::Strong(

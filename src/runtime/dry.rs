@@ -99,7 +99,7 @@ impl DryRun<'_> {
                     // A build with MLX loads its libraries whichever engine runs.
                     let libraries = if cfg!(feature = "mlx") { 32 * MIB } else { 0 };
                     libraries
-                        + 20 * MIB
+                        + 28 * MIB
                         + 2 * MIB * self.threads as u64
                         + trace.weights_bytes / 4096
                 }

@@ -111,7 +111,7 @@ fn add_dry_runs(
     if let (Some(mut limits), true) = (prediction.limits, searches) {
         limits.is_for_the_process = true;
         arm.facts.longest_fitting_tokens =
-            Some(estimator.longest_prompt(workloads[0], limits, subject.context())?);
+            Some(estimator.longest_prompt(workloads[0], limits, prediction.context)?);
     }
     Ok(())
 }

@@ -15,7 +15,7 @@ mod prompts;
 pub mod provenance;
 pub mod revision;
 pub mod runner;
-mod scrub;
+pub mod scrub;
 pub mod settings;
 pub mod setup;
 pub mod shards;

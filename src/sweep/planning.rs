@@ -7,7 +7,8 @@ use super::settings::Settings;
 use super::setup::{Setup, check_names};
 use crate::archive::plan::{DEFAULT_GENERATE, DEFAULT_REPS, DEFAULT_TOKENS, NamedPrompt, Plan};
 use crate::model::architecture::check_length;
-use crate::util::limits;
+use crate::trace::Workload;
+use crate::util::{limits, units};
 
 /// What can be refused before a model is fetched or a revision built.
 pub fn check(settings: &Settings) -> Result<()> {
@@ -29,15 +30,26 @@ pub fn check(settings: &Settings) -> Result<()> {
 
 /// Those that were asked for, or the default ones that the model's context holds.
 pub fn lengths(settings: &Settings, setup: &Setup) -> Result<Vec<usize>> {
-    let context = setup.context();
-    let fits =
-        |tokens: &usize| *tokens == DEFAULT_TOKENS[0] || check_length(*tokens, context).is_ok();
+    let workload = settings.shared.load.workload(0, settings.generate.unwrap_or(DEFAULT_GENERATE));
+    let check = |tokens| check_room(Workload { tokens, ..workload }, setup);
+    let fits = |tokens: &usize| *tokens == DEFAULT_TOKENS[0] || check(*tokens).is_ok();
     let lengths = settings
         .tokens
         .clone()
         .unwrap_or_else(|| DEFAULT_TOKENS.into_iter().filter(fits).collect());
-    lengths.iter().try_for_each(|&tokens| check_length(tokens, context))?;
+    lengths.iter().try_for_each(|&tokens| check(tokens))?;
     Ok(lengths)
+}
+
+fn check_room(workload: Workload, setup: &Setup) -> Result<()> {
+    check_length(workload.tokens, setup.context())?;
+    let room = setup.context().map_or(usize::MAX, |context| workload.room_in(context));
+    ensure!(
+        workload.tokens <= room,
+        "beside the history and the reply, the model's context has room for a prompt of {}: ask for fewer --tokens, --cached or --generate",
+        units::tokens(room)
+    );
+    Ok(())
 }
 
 pub fn plan(
@@ -48,7 +60,7 @@ pub fn plan(
 ) -> Result<Plan> {
     let mut named = Vec::new();
     for (asked, prompt) in settings.prompts.iter().zip(&prompts.named) {
-        check_length(prompt.ids.len(), setup.context())
+        check_room(settings.shared.load.workload(prompt.ids.len(), asked.generate), setup)
             .with_context(|| format!("the prompt \"{}\"", asked.name))?;
         ensure!(!prompt.ids.is_empty(), "the prompt \"{}\" has no tokens", asked.name);
         named.push(NamedPrompt {

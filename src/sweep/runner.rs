@@ -182,7 +182,7 @@ impl SampleRunner {
                 (Api::LlamaServer, Some(prompt)) => Prompts::Ids(prompt.ids.clone(), server.cached),
                 (_, Some(Prompt { text: Some(text), .. })) => Prompts::Text(text.clone()),
                 _ => bail!(
-                    "a server needs a prompt of text, which a GGUF's own tokenizer does not give"
+                    "a server needs a prompt of text, which this model's tokenizer did not give"
                 ),
             },
             generate: task.generate,

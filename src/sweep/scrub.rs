@@ -132,7 +132,8 @@ impl Scrubber {
         if scrubbed == printed { line.into() } else { scrubbed.to_string() }
     }
 
-    fn field(&self, name: &str, value: &Value) -> Value {
+    /// `name` is the key of the `value` in its object, if it has one.
+    pub fn field(&self, name: &str, value: &Value) -> Value {
         match value {
             Value::String(text) if ["text", "reason"].contains(&name) => self.text(text).into(),
             Value::String(text) => self.secrets_and_paths(text).into(),
@@ -146,7 +147,7 @@ impl Scrubber {
     }
 
     /// For text whose own words must survive a user who is called `load` or `mlx`.
-    fn secrets_and_paths(&self, text: &str) -> String {
+    pub fn secrets_and_paths(&self, text: &str) -> String {
         apply(&self.replacements[..self.certain], text)
     }
 

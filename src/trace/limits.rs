@@ -5,10 +5,12 @@ use serde::Serialize;
 use super::Device;
 use super::machine::Machine;
 use crate::archive::trace::Trace;
-use crate::util::units::{GIB, MIB, size};
+use crate::util::units::{self, GIB, MIB, size};
 
 /// What is left to macOS and other programs, at the least, where a higher wired limit is advised.
 const SYSTEM_BYTES: u64 = 6 * GIB;
+/// What macOS needs beside a model whose weights fill the RAM: this, or a tenth of the RAM.
+const LEAST_SYSTEM_BYTES: u64 = 5 * GIB / 2;
 
 /// What a run must stay within.
 #[derive(Clone, Copy)]
@@ -18,6 +20,8 @@ pub struct Limits {
     /// Whether the memory is for the whole process, with the buffers that an engine keeps for reuse.
     pub is_for_the_process: bool,
     working_set_bytes: Option<u64>,
+    /// For the weights that stay on the CPU. On a Mac, what the GPU holds counts against it too.
+    host_memory_bytes: Option<u64>,
 }
 
 /// One of the `Limits`.
@@ -26,6 +30,8 @@ pub struct Limits {
 pub enum Limit {
     Memory,
     LargestBuffer,
+    HostMemory,
+    Context,
 }
 
 /// What an engine may hold beyond a trace's own peak. `docs/accuracy.md` has the measurements.
@@ -49,6 +55,13 @@ impl Limits {
             largest_buffer_bytes: on_metal.map(|it| it.largest_buffer_bytes),
             is_for_the_process: false,
             working_set_bytes: machine.map(|it| it.working_set_bytes),
+            host_memory_bytes: match (budget, on_metal) {
+                (Some(_), _) => None,
+                (None, Some(mac)) => Some(
+                    mac.memory_bytes.saturating_sub(LEAST_SYSTEM_BYTES.max(mac.memory_bytes / 10)),
+                ),
+                (None, None) => machine?.host_memory_bytes,
+            },
         })
     }
 
@@ -65,13 +78,37 @@ impl Limits {
         self.excess(trace) <= 0.0
     }
 
-    /// How far the trace is past each limit: zero or less if it is within it.
-    fn excesses(&self, trace: &Trace) -> [(Limit, f64); 2] {
-        let buffer_limit = self.largest_buffer_bytes.unwrap_or(u64::MAX);
-        [
-            (Limit::Memory, self.needed_bytes(trace) as f64 - self.memory_bytes as f64),
-            (Limit::LargestBuffer, trace.largest_buffer_bytes as f64 - buffer_limit as f64),
-        ]
+    /// How far the trace is past each limit that applies: zero or less if it is within it. The
+    /// context's is in tokens, and the others in bytes.
+    fn excesses(&self, trace: &Trace) -> Vec<(Limit, f64)> {
+        let on_the_host = match trace.device() {
+            Device::Cuda => trace.runtime_bytes,
+            _ => trace.upper_bytes() + trace.host_weights_bytes,
+        };
+        let limits = [
+            (
+                Limit::Context,
+                trace.tokens_past_context as u64,
+                (trace.tokens_past_context > 0).then_some(0),
+            ),
+            (Limit::Memory, self.needed_bytes(trace), Some(self.memory_bytes)),
+            (Limit::LargestBuffer, trace.largest_buffer_bytes, self.largest_buffer_bytes),
+            (
+                Limit::HostMemory,
+                on_the_host,
+                self.host_memory_bytes.filter(|_| trace.host_weights_bytes > 0),
+            ),
+        ];
+        limits
+            .into_iter()
+            .filter_map(|(limit, needed, most)| Some((limit, needed as f64 - most? as f64)))
+            .collect()
+    }
+
+    /// Whether the predicted peak is within the limits, and only its margin is not.
+    pub fn is_tight(&self, trace: &Trace) -> bool {
+        matches!(self.passed(trace)[..], [(Limit::Memory, _)])
+            && peak_bytes(trace) <= self.memory_bytes
     }
 
     /// The same, for the limit that is nearest or most passed.
@@ -87,7 +124,21 @@ impl Limits {
 
     /// Whether it fits, with the room that is left or the limits that it passes.
     pub fn verdict(&self, trace: &Trace) -> String {
+        if self.is_tight(trace) {
+            return format!(
+                "is tight: its predicted peak of {} is within the limit, but with its margin it needs {}",
+                size(peak_bytes(trace)),
+                size(trace.upper_bytes())
+            );
+        }
         let reasons = self.passed(trace).into_iter().map(|(limit, excess)| match limit {
+            Limit::Context => format!(
+                "the history, the prompt and the reply exceed the model's context by {}",
+                units::tokens(excess as usize)
+            ),
+            Limit::HostMemory => {
+                format!("the weights on the CPU need {} more RAM than there is", size(excess))
+            }
             Limit::Memory => format!(
                 "with its margin it needs {}, which is {} too much",
                 size(trace.upper_bytes()),
@@ -109,13 +160,22 @@ impl Limits {
     }
 }
 
+/// What counts against the memory limit, without the margin.
+fn peak_bytes(trace: &Trace) -> u64 {
+    if trace.device() == Device::Cpu { trace.predicted_bytes() } else { trace.allocator_bytes() }
+}
+
 /// The command that makes a trace fit on a Mac, where that is enough and leaves the system room.
 pub fn wired_limit_hint(machine: &Machine, trace: &Trace) -> Option<String> {
     let needed = trace.upper_bytes().next_multiple_of(256 * MIB);
     let is_enough = machine.device == Device::Metal
+        && trace.tokens_past_context == 0
         && trace.upper_bytes() > machine.working_set_bytes
         && trace.largest_buffer_bytes <= machine.largest_buffer_bytes
-        && needed + SYSTEM_BYTES.min(machine.memory_bytes / 6).max(4 * GIB) <= machine.memory_bytes;
+        && needed
+            + trace.host_weights_bytes
+            + SYSTEM_BYTES.min(machine.memory_bytes / 6).max(4 * GIB)
+            <= machine.memory_bytes;
     is_enough.then(|| format!("sudo sysctl iogpu.wired_limit_mb={}", needed / MIB))
 }
 

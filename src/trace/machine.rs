@@ -28,6 +28,9 @@ pub struct Machine {
     /// What an engine may use of that.
     pub working_set_bytes: u64,
     pub largest_buffer_bytes: u64,
+    /// The free RAM beside a discrete GPU, where that is known.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub host_memory_bytes: Option<u64>,
     #[serde(default)]
     pub source: String,
     /// Whether its working set was worked out from others', and not read on such a machine.
@@ -142,6 +145,7 @@ impl Catalogue {
             memory_bytes: gb * GIB,
             working_set_bytes,
             largest_buffer_bytes: working_set_bytes / 4 * 3,
+            host_memory_bytes: None,
             source: format!("{}{source}", if *derived { "derived: " } else { "" }),
             derived: *derived,
         })
@@ -158,6 +162,7 @@ impl Machine {
             memory_bytes,
             working_set_bytes: usable,
             largest_buffer_bytes: usable,
+            host_memory_bytes: None,
             source: source.into(),
             derived: false,
         }
@@ -187,6 +192,7 @@ impl Machine {
         let (host, mac) = (host::describe(), os::mac().and_then(|mac| Self::of_mac(&mac)));
         let card = gpu::first_card().map(|card| Self {
             chip: card.capability.map(|it| Chip(format!("sm_{it}").into())),
+            host_memory_bytes: Some(host::available_bytes()),
             ..Self::plain(
                 "",
                 Device::Cuda,

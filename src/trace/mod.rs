@@ -30,6 +30,16 @@ pub struct Workload {
 pub const CACHE_STRIDE: usize = 256;
 
 impl Workload {
+    /// The history and the prompt.
+    pub fn total(self) -> usize {
+        self.cached + self.tokens
+    }
+
+    /// The longest prompt that a model's `context` has room for, beside the history and the reply.
+    pub fn room_in(self, context: usize) -> usize {
+        context.saturating_sub(self.cached + self.generate)
+    }
+
     /// What a cache must have room for, over all the requests.
     pub fn cache_tokens(self) -> usize {
         self.concurrency

@@ -30,7 +30,7 @@ fn the_longest_prompt_fits_and_one_more_token_does_not() {
         [&answer["calibrated"], &answer["weights_bytes"]],
         [&false.into(), &serde_json::json!(17_775_339_392u64)]
     );
-    assert_eq!(answer["max_tokens"]["streamed"], 262_144);
+    assert_eq!(answer["max_tokens"]["streamed"], 262_144 - 8);
     let longest = number(&answer["max_tokens"]["quadratic"]);
     let around = estimate(&format!("--arms quadratic --tokens {longest},{}", longest + 1.0));
     let fits = list(&around["cells"])

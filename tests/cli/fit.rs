@@ -36,6 +36,8 @@ fn the_default_comes_first_then_the_largest_step_and_then_a_loss() {
         let load = format!("--tokens 80000 --budget {budget}");
         let (best, arm) = (&fit(&desk, &load, 0)[0], format!("llama.cpp:bin=tools{arm}"));
         assert_eq!(json!([best["arm"], best["lossless"]]), json!([arm, lossless]));
+        // With room for a chat template, and the default reply.
+        let load = format!("--tokens 80256 --generate 1024 --budget {budget}");
         let cell =
             &desk.run(&format!("estimate {MODEL} --arms {arm} {load} --json")).json()["cells"][0];
         assert_eq!(
@@ -51,13 +53,14 @@ fn with_no_length_it_gives_the_longest_prompt() {
     let choices = fit(&desk, "--budget 400MiB", 0);
     assert_eq!(json!([choices[0]["lossless"], choices[1]["lossless"]]), json!([true, false]));
     let (arm, longest) = (choices[0]["arm"].as_str().unwrap(), number(&choices[0]["tokens"]));
-    let flags = format!("--arms {arm} --budget 400MiB --tokens {longest},{}", longest + 1.0);
+    let lengths = format!("{},{}", longest + 256.0, longest + 257.0);
+    let flags = format!("--arms {arm} --budget 400MiB --generate 1024 --tokens {lengths}");
     let cells = &desk.run(&format!("estimate {MODEL} {flags} --json")).json()["cells"];
     assert_eq!(json!([cells[0]["fits"], cells[1]["fits"]]), json!([true, false]));
     // The server needs room for the reply in the model's context.
     assert_eq!(fit(&desk, "--budget 9GiB --generate 100", 0)[0]["tokens"], 99_900);
     let too_long = format!("fit {MODEL} {ENGINE} --tokens 100000");
-    desk.run(&too_long).exits(2).says(&["room for a prompt of 99,992 tokens"]);
+    desk.run(&too_long).exits(2).says(&["room for a prompt of 98,976 tokens"]);
 }
 
 #[test]
@@ -75,7 +78,7 @@ fn several_models_share_a_table_and_their_names_stay_text() {
     let line = format!(
         "fit --model 'my model.GGUF,<b>$(x).gguf' {ENGINE} --tokens 4k --machine m4-16gb --out page"
     );
-    let ran = desk.run(&line).exits(0).says(&["tools/llama-server -m '<b>$(x).gguf' -c 4352"]);
+    let ran = desk.run(&line).exits(0).says(&["tools/llama-server -m '<b>$(x).gguf' -c 5376"]);
     assert_eq!(ran.stdout.matches("room left").count(), 1);
     let page = desk.read("page/fit.html");
     assert_has(&page, &["the limit, 11.84 GiB", "KV cache, ", "&lt;b&gt;"]);
@@ -102,7 +105,7 @@ fn the_admission_bound_is_above_every_dry_run() {
     let desk = desk();
     let arm = format!("estimate {MODEL} --arms llama.cpp:bin=tools");
     let bound = &desk.run(&format!("{arm} --export admission")).json()["arms"][0];
-    assert_eq!(bound["max_total_tokens"], 100_000);
+    assert_eq!(bound["max_total_tokens"], 100_000 - 8);
     for (new, cached) in [(1.0, 0.0), (249.0, 0.0), (3.0, 99_000.0), (60_000.0, 30_000.0)] {
         let of_piece = |it: &Value| {
             let [constant, per_new, per_cached, by_total, step] =
@@ -117,4 +120,45 @@ fn the_admission_bound_is_above_every_dry_run() {
         assert_within(most - number(&cells["cells"][0]["predicted_allocator_bytes"]), 0.0..0.3e9);
     }
     desk.run("estimate --export admission").exits(2).says(&["it has no step"]);
+}
+
+#[test]
+fn the_command_has_room_for_a_chat_template_and_ignores_the_shell() {
+    let desk = desk();
+    let mut fit = desk.command(&format!("fit {MODEL} {ENGINE} --tokens 504 --generate 8"));
+    let script = desk.read("tools/llama-fit-params");
+    desk.write(
+        "tools/llama-fit-params",
+        script.replacen('\n', "\n! env | grep LLAMA_ARG || exit\n", 1),
+    );
+    let ran = Ran::of(fit.env("LLAMA_ARG_CACHE_TYPE_K", "q4_0")).exits(0);
+    ran.says(&["-c 768 ", "-ctk f16", "ignores the environment's LLAMA_ARG_CACHE_TYPE_K"]);
+}
+
+#[test]
+fn a_setting_whose_margin_alone_is_over_the_limit_is_tight() {
+    let desk = desk();
+    let closest = &fit(&desk, "--tokens 80000 --budget 100MiB", 1)[0];
+    assert_eq!(closest["tight"], false);
+    let budget = number(&closest["upper_bytes"]) - 1.0;
+    let line = format!("fit {MODEL} {ENGINE} --tokens 80000 --budget {budget}");
+    desk.run(&line).exits(1).says(&["is tight: its predicted peak of", "with its margin it needs"]);
+}
+
+#[test]
+fn a_model_that_fails_does_not_spoil_the_table_and_the_page_has_no_home_folder() {
+    let desk = desk();
+    let (home, model) = (desk.path(""), desk.path("my model.GGUF").display().to_string());
+    let mut fit = desk.command(&format!("fit --model '{model},gone.gguf' {ENGINE} --out page"));
+    Ran::of(fit.env("HOME", &home)).exits(0).says(&["room left", "the model gone.gguf"]);
+    for page in ["page/fit.html", "page/fit.json"].map(|name| desk.read(name)) {
+        assert!(page.contains("my model.GGUF") && !page.contains("a desk"), "{page}");
+    }
+}
+
+#[test]
+fn on_several_gpus_the_layers_are_left_to_llama_cpp() {
+    let desk = desk();
+    desk.tool("llama-server", "printf 'version: 9 (abc)\\nAvailable devices:\\n  CUDA0: A (8 MiB, 8 MiB free)\\n  CUDA1: B (8 MiB, 8 MiB free)\\n'");
+    desk.run(&format!("fit {MODEL} {ENGINE}")).exits(2).says(&["2 GPUs", "--fit on"]);
 }

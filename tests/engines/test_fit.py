@@ -134,3 +134,21 @@ def test_the_bound_in_the_docs_is_just_above_every_dry_run(model, tmp_path, monk
     print(model, len(exported["arms"][0]["pieces"]), min(gaps), max(shares))
     assert min(gaps)[0] >= 0
     assert max(shares)[0] <= 1
+
+
+def test_weights_that_fit_quantizes_change_the_outputs():
+    flags = ["--model", CHECKPOINTS / "llama3-bf16", "--machine", "m1-8gb", "--tokens", 10]
+    assert run("fit", *flags, "--bits", 4)["choices"][0]["losses"] == ["weights in 4 bits"]
+
+
+def test_a_server_that_cannot_keep_its_caches_says_so(wide_cache):
+    flags = ["fit", "--model", wide_cache, "--tokens", 4000, "--concurrency", 4, "--machine"]
+    keeping = run(*flags, "m4-32gb")["choices"][0]
+    budget = keeping["predicted_allocator_bytes"]
+    forgetting = run(*flags, "m4-32gb", "--budget", budget)["choices"][0]
+    sizes = [
+        it["command"][it["command"].index("--prompt-cache-size") + 1]
+        for it in (keeping, forgetting)
+    ]
+    assert sizes == ["4", "0"]
+    assert "must read its history again" in " ".join(forgetting["notes"])

@@ -16,7 +16,7 @@ MIB = 2**20
 def run(*arguments, code=0, cwd=None):
     command, *rest = map(str, arguments)
     words = [os.environ["SSD_BENCH"], command, "--json", *rest]
-    if command not in ("audit", "report") and "--" not in rest:
+    if command not in ("audit", "report", "synth") and "--" not in rest:
         words += ["--python", sys.executable]
     done = subprocess.run(words, capture_output=True, text=True, cwd=cwd, check=False)
     assert done.returncode == code, done.stdout + done.stderr

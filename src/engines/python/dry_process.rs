@@ -21,6 +21,9 @@ pub struct Traced {
     pub ledger: Book,
     /// From an engine on MLX, in place of a ledger: indices among all the graphs that it has sent.
     steps: Option<Vec<usize>>,
+    /// The caches that a server holds throughout those steps.
+    #[serde(default)]
+    kept_bytes: usize,
     /// Those that it had not sent before.
     #[serde(default)]
     graphs: Vec<Step>,
@@ -45,7 +48,7 @@ enum Interjection {
 impl Traced {
     pub fn summarize(self, dry: bool) -> Result<Trace> {
         let trace = self.ledger.summarize(Trace { dry, ..self.facts })?;
-        Ok(Trace { margin_bytes: limits::margin_bytes(&trace), ..trace })
+        Ok(Trace { margin_bytes: trace.margin_bytes + limits::margin_bytes(&trace), ..trace })
     }
 }
 
@@ -78,7 +81,11 @@ impl DryProcess {
             line = match interjection {
                 Interjection::Error(error) => bail!(error),
                 Interjection::IsFused(attention, version) => {
-                    self.exchange(attention.is_fused(chip, version).to_string())?
+                    let fusion = (
+                        attention.is_fused(chip, version),
+                        attention.longest_unfused(chip, version),
+                    );
+                    self.exchange(serde_json::to_string(&fusion)?)?
                 }
             };
         }
@@ -87,7 +94,8 @@ impl DryProcess {
         self.graphs.append(&mut traced.graphs);
         if let Some(steps) = &traced.steps {
             let steps = steps.iter().map(|&index| self.graphs.get(index));
-            traced.ledger = exported::replay(steps, traced.facts.device(), chip)?;
+            traced.ledger =
+                exported::replay(steps, traced.kept_bytes, traced.facts.device(), chip)?;
         }
         traced.summarize(true)
     }

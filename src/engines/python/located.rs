@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 
 use super::dry_process::DryProcess;
-use super::{Flag, Library, PythonArm, flag, harness, interpreter};
+use super::{Flag, Library, PythonArm, flag, harness, interpreter, splits};
 use crate::archive::builtin::Logits;
 use crate::archive::manifest::LibraryCopy;
 use crate::archive::plan::{ArmPlan, Runner};
@@ -15,12 +15,14 @@ use crate::engines::memo::Memo;
 use crate::engines::subject::Subject;
 use crate::engines::{Measure, Place, Tracer, Usage};
 use crate::model::source::Need;
-use crate::trace::DryRuns;
+use crate::trace::{DryRuns, Workload};
 
 pub struct Located<L> {
     pub arm: PythonArm<L>,
     pub interpreter: String,
     pub copy: LibraryCopy,
+    /// It changes with any Python file of the array library.
+    pub(super) stamp: String,
     pub(super) place: Place,
     pub(super) usage: Usage,
     pub(super) is_untested: bool,
@@ -55,6 +57,11 @@ impl<L: Library> Measure for Located<L> {
 
     fn fill_plan(&self, plan: &mut ArmPlan, subject: &Subject) -> Result<()> {
         subject.refuse_gguf()?;
+        if let Some(option) = self.arm.library.dry_only_option() {
+            bail!(
+                "`{option}` is only for dry runs: measure a server with a plan, as docs/servers.md shows"
+            );
+        }
         let mut command = vec![self.interpreter.clone()];
         command.extend(self.arguments(Path::new("{harness}"), Path::new("{model}")));
         let of_a_sample = "--token-ids {token_ids} --generate {generate} --split {split}";
@@ -93,7 +100,9 @@ impl<L: Library> Tracer for Located<L> {
         command.args(words(self.arm.library.dry_flags(subject.overrides)?));
         let words: Vec<_> = command.get_args().filter(|word| *word != subject.folder).collect();
         let mut memo = match self.usage {
-            Usage::DryRuns => Memo::lasting(&command, (words, &self.copy, subject.description()?))?,
+            Usage::DryRuns => {
+                Memo::lasting(&command, (words, &self.copy, &self.stamp, subject.description()?))?
+            }
             Usage::Samples => Memo::default(),
         };
         let (untested, mut process) = (self.is_untested, None);
@@ -110,5 +119,16 @@ impl<L: Library> Tracer for Located<L> {
 
     fn stride(&self) -> Option<usize> {
         self.arm.library.step()
+    }
+
+    fn hardest_requests(&self, workload: Workload, unfused_steps: &[usize]) -> Vec<Workload> {
+        let whole = |tokens| Workload { tokens, cached: 0, ..workload };
+        let Some(step) = self.stride() else { return vec![whole(workload.total()), workload] };
+        let turn = self
+            .arm
+            .library
+            .cache_shrinks_at()
+            .map(|it| whole(workload.total().min(it + step + 1)));
+        splits::hardest(workload, step, unfused_steps).into_iter().chain(turn).collect()
     }
 }

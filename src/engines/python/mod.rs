@@ -5,6 +5,7 @@ pub mod environment;
 pub mod harness;
 mod interpreter;
 mod located;
+mod splits;
 
 use std::sync::Arc;
 
@@ -16,12 +17,11 @@ use super::remedy::{Remedy, Symptom};
 use super::subject::DryRunOverrides;
 use super::{Advise, Engine, Explain, Load, Options, Place, Shared, Spec, Usage};
 use crate::archive::builtin::{Dtype, Logits};
-use crate::archive::manifest::ArmFacts;
 use crate::archive::trace::Trace;
 use crate::util::spelling::choice;
 pub use dry_process::Traced;
 pub use harness::path_with_hooks;
-use interpreter::Request;
+use interpreter::{Interpreter, Request};
 pub use located::{Located, words};
 
 /// The options that are particular to one library. One that is absent has the library's default.
@@ -42,6 +42,16 @@ pub trait Library: Clone + Send + Sync + 'static {
 
     /// What the script must print for these options.
     fn marker(&self) -> Option<String>;
+
+    /// The tokens after which its cache shrinks, so that a shorter request may need more.
+    fn cache_shrinks_at(&self) -> Option<usize> {
+        None
+    }
+
+    /// An option that only a dry run can follow.
+    fn dry_only_option(&self) -> Option<&'static str> {
+        None
+    }
 
     fn needs_cuda(&self) -> bool {
         false
@@ -71,6 +81,8 @@ pub struct Distribution {
     pub packages: [Package; 2],
     /// About how large an environment with both is.
     pub installed_bytes: u64,
+    /// How the variables start that change its memory, but not its dry run.
+    pub unseen_variables: &'static [&'static str],
     pub traces_real_runs: bool,
     /// Whether a dry run can assume another version of the array library than it has.
     pub can_assume_a_version: bool,
@@ -97,7 +109,7 @@ pub struct PythonArm<L> {
     /// For each of the library's packages.
     versions: [Option<String>; 2],
     python: Option<String>,
-    shared: Shared,
+    pub shared: Shared,
 }
 
 pub fn parse_version(text: &str) -> Result<String> {
@@ -139,7 +151,7 @@ impl<L: Library> PythonArm<L> {
 
 impl<L: Library> Options for PythonArm<L> {
     fn locate(&self, place: &Place, usage: Usage) -> Result<Engine> {
-        static CHOSEN: Known<(String, ArmFacts)> = Known::new();
+        static CHOSEN: Known<Interpreter> = Known::new();
         let [mut arrays, own] = self.versions.each_ref().map(Option::as_deref);
         if usage == Usage::DryRuns && L::DISTRIBUTION.can_assume_a_version {
             arrays = None;
@@ -153,7 +165,7 @@ impl<L: Library> Options for PythonArm<L> {
             may_install: !self.shared.no_install,
         };
         let question = (&self.spec.name, request.versions, request.own, request.shared, place);
-        let (interpreter, mut facts) = match usage {
+        let Interpreter { path: interpreter, mut facts, stamp } = match usage {
             Usage::Samples => request.choose(place)?,
             Usage::DryRuns => {
                 CHOSEN.recall_or(format!("{question:?}"), || request.choose(place))?
@@ -162,8 +174,13 @@ impl<L: Library> Options for PythonArm<L> {
         let copy = facts.library.clone().unwrap_or_default();
         let untested = interpreter::untested(L::DISTRIBUTION, &copy);
         let (arm, place, is_untested) = (self.clone(), place.clone(), !untested.is_empty());
-        facts.remarks = self.ignored_flags().chain(untested).collect();
-        let located = Arc::new(Located { arm, interpreter, copy, place, usage, is_untested });
+        facts.remarks = self
+            .ignored_flags()
+            .chain(untested)
+            .chain(place.remark_on_variables(L::DISTRIBUTION.unseen_variables))
+            .collect();
+        let located =
+            Arc::new(Located { arm, interpreter, copy, stamp, place, usage, is_untested });
         Ok(Engine {
             facts,
             options: Arc::new(self.clone()),

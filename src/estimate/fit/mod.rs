@@ -7,16 +7,17 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::{Serialize, Serializer};
 
 use super::{Prediction, Question, Scenario, summary};
-use crate::engines;
+use crate::engines::{self, Advice};
 use crate::model::ModelRef;
+use crate::trace::Workload;
 use crate::trace::machine::Machine;
-use crate::util::units;
 use search::{Choice, Search, smallest_machine};
 
 /// Tried in turn, after the weights as they are stored, where those are not quantized.
 const FEWER_BITS: [usize; 2] = [8, 4];
 /// Among the `bits`, this stands for the weights as they are stored.
 pub const AS_STORED: usize = 16;
+pub const DEFAULT_REPLY: usize = 1024;
 
 /// What `fit` is asked.
 pub struct Request {
@@ -26,6 +27,8 @@ pub struct Request {
     pub engines: Vec<String>,
     /// The formats to try. Empty for the default ones.
     pub bits: Vec<usize>,
+    /// Whether the scenario's reply is only the default, which a very short context reduces.
+    pub has_default_reply: bool,
     pub scenario: Scenario,
 }
 
@@ -39,6 +42,10 @@ pub struct Row {
     pub arm: String,
     pub tokens: usize,
     pub fits: bool,
+    /// Whether only the margin is over the limit.
+    pub tight: bool,
+    /// The request, of up to that many tokens, that the figures are for.
+    pub worst_request: Workload,
     pub predicted_allocator_bytes: u64,
     pub predicted_bytes: u64,
     pub upper_bytes: u64,
@@ -61,6 +68,8 @@ pub struct Row {
 pub struct Answer {
     /// For each model, best first.
     pub choices: Vec<Row>,
+    /// Why a model has no choice, for each such model.
+    pub failures: Vec<String>,
     pub machine: Option<Machine>,
     pub generate: usize,
     pub cached: usize,
@@ -84,8 +93,11 @@ impl Request {
             ..Answer::default()
         };
         for model in &self.models {
-            self.search(model, &mut answer).with_context(|| format!("the model {model}"))?;
+            if let Err(error) = self.search(model, &mut answer) {
+                answer.failures.push(format!("the model {model}: {error:#}"));
+            }
         }
+        ensure!(!answer.choices.is_empty(), "{}", answer.failures.join("\n"));
         let predictions = || answer.choices.iter().map(|row| &row.choice.prediction);
         answer.warnings.extend(summary::warnings(predictions()));
         answer.methods = summary::methods(predictions());
@@ -97,7 +109,11 @@ impl Request {
         let mut scenario = self.scenario.clone();
         scenario.overrides.bits = bits;
         scenario.overrides.group_size = bits.and(scenario.overrides.group_size);
-        Question::new(model, scenario)
+        let mut question = Question::new(model, scenario)?;
+        if let (Some(context), true) = (question.subject.context(), self.has_default_reply) {
+            question.scenario.generate = DEFAULT_REPLY.min(context.div_ceil(2));
+        }
+        Ok(question)
     }
 
     /// The formats to try, from the most bits down.
@@ -119,18 +135,14 @@ impl Request {
         let (arm, mut rows, mut closest) =
             (engines::advised(&self.engines, model)?, Vec::new(), None);
         for (index, bits) in self.levels(model).into_iter().enumerate() {
-            let (question, copy) = (self.question(model, bits)?, notes::copy_to_run(model, bits));
+            let question = self.question(model, bits)?;
+            let copy = notes::copy_to_run(&question, model, bits);
             let search =
                 Search { question: &question, model: &copy, arm: &arm, tokens: self.tokens };
             let found = search.run()?;
             let any =
                 found.fitting.first().or(found.closest.as_ref()).context("no setting was tried")?;
-            let (room, trace) = (search.room(any), &any.trace);
-            ensure!(
-                any.tokens <= room,
-                "its context leaves room for a prompt of {}: ask for fewer --tokens, --cached or --generate",
-                units::tokens(room)
-            );
+            let trace = &any.trace;
             let is_quantized = bits.is_none()
                 && trace.parameters.is_some_and(|it| 2 * trace.weights_bytes < 3 * it);
             let row = |choice| Row::new(&question, model, bits, index > 0, choice);
@@ -141,6 +153,7 @@ impl Request {
                     .refusal
                     .map(|it| format!("A quantized cache is not offered for {model}: {it}")),
             );
+            answer.generate = answer.generate.min(question.scenario.generate);
             answer.synthetic_weights |= question.subject.is_synthetic();
             closest = failing.map(|row| (row, question)).or(closest);
             if self.bits.is_empty() && (found.is_settled || is_quantized) {
@@ -185,12 +198,19 @@ impl Row {
         has_fewer_bits: bool,
         choice: Choice,
     ) -> Result<Self> {
-        let command = match &choice.command {
+        let Advice { command, notes } = match &choice.advice {
             Err(error) if choice.fits() => {
                 bail!("{} would fit, but {error}", choice.prediction.arm.name)
             }
-            command => command.as_ref().cloned().unwrap_or_default(),
+            advice => advice.as_ref().cloned().unwrap_or_default(),
         };
+        // A preset or a config stands for the user's own copy, in the most bits that were named.
+        let stored_bits = question
+            .subject
+            .config()
+            .and_then(|it| it.section("quantization").stated_size(&["bits"]));
+        let has_fewer_bits = has_fewer_bits
+            || (!model.is_only_a_shape() && stored_bits.is_none_or(|it| Some(it) > bits));
         let of_weights =
             bits.filter(|_| has_fewer_bits).map(|bits| format!("weights in {bits} bits"));
         let losses: Vec<_> = of_weights.into_iter().chain(choice.loss.clone()).collect();
@@ -200,6 +220,8 @@ impl Row {
             arm: choice.prediction.arm.name.clone(),
             tokens: choice.tokens,
             fits: choice.fits(),
+            tight: choice.limits.is_tight(&choice.trace),
+            worst_request: choice.request,
             predicted_allocator_bytes: choice.trace.allocator_bytes(),
             predicted_bytes: choice.trace.predicted_bytes(),
             upper_bytes: choice.trace.upper_bytes(),
@@ -207,7 +229,7 @@ impl Row {
             lossless: losses.is_empty(),
             losses,
             command,
-            notes: notes::before_the_command(question, model, bits, &choice),
+            notes: [notes::before_the_command(question, model, bits, &choice), notes].concat(),
             smallest_machine: None,
             choice,
         })

@@ -5,19 +5,41 @@ use std::path::Path;
 use super::search::Choice;
 use crate::archive::manifest::shell_line;
 use crate::estimate::Question;
-use crate::model::ModelRef;
 use crate::model::reference::Kind;
-use crate::util::units::size;
+use crate::model::{ModelRef, gguf};
+
+/// The model as an engine's command can name it, and any command that must first fetch it. No
+/// engine takes a revision, so another one than the default is fetched into a folder.
+fn as_stored(question: &Question, model: &ModelRef) -> (ModelRef, Option<String>) {
+    let named = |name: String| ModelRef { name, kind: model.kind.clone() };
+    let (Kind::Hub(id) | Kind::HubGguf(id, _)) = &model.kind else {
+        return (named(model.path_as_typed().unwrap_or(model.name.clone())), None);
+    };
+    let Some(revision) = id.revision.as_deref().filter(|it| *it != "main") else {
+        return (named(id.repository.clone()), None);
+    };
+    let folder = format!("./{}", model.name.replace(['/', ':'], "-"));
+    let file = question.subject.gguf.as_ref().and_then(|it| it.hub_file.clone());
+    let parts = file.iter().flat_map(|it| gguf::part_names(it));
+    let words = ["hf", "download", &id.repository].map(String::from).into_iter().chain(parts);
+    let words = words.chain(["--revision", revision, "--local-dir", &folder].map(String::from));
+    let fetch =
+        format!("First fetch that revision, with `{}`.", shell_line(&words.collect::<Vec<_>>()));
+    (local(file.map_or(folder.clone(), |file| format!("{folder}/{file}"))), Some(fetch))
+}
+
+fn local(name: String) -> ModelRef {
+    ModelRef { kind: Kind::Folder(name.clone().into()), name }
+}
 
 /// The model itself, or a folder that is to hold it in that many bits.
-pub fn copy_to_run(model: &ModelRef, bits: Option<usize>) -> ModelRef {
+pub fn copy_to_run(question: &Question, model: &ModelRef, bits: Option<usize>) -> ModelRef {
     let name = Path::new(&model.name).file_name().unwrap_or_default().to_string_lossy();
-    let name = match (bits, name.trim_end_matches(".json")) {
-        (Some(bits), name) => format!("./{name}-{bits}bit"),
-        (None, name) if model.is_only_a_shape() => format!("./{name}"),
-        (None, _) => return model.clone(),
-    };
-    ModelRef { kind: Kind::Folder(name.clone().into()), name }
+    match (bits, name.trim_end_matches(".json")) {
+        (Some(bits), name) => local(format!("./{name}-{bits}bit")),
+        (None, name) if model.is_only_a_shape() => local(format!("./{name}")),
+        (None, _) => as_stored(question, model).0,
+    }
 }
 
 pub fn before_the_command(
@@ -26,7 +48,9 @@ pub fn before_the_command(
     bits: Option<usize>,
     choice: &Choice,
 ) -> Vec<String> {
-    let (mut notes, folder) = (Vec::new(), copy_to_run(model, bits).name);
+    let ((stored, fetch), folder) =
+        (as_stored(question, model), copy_to_run(question, model, bits).name);
+    let mut notes = Vec::from_iter(fetch);
     let group = question.subject.overrides.group_size.map(|it| it.to_string());
     let own_copy = || {
         let in_bits = bits.map(|bits| format!(" in {bits} bits")).unwrap_or_default();
@@ -49,7 +73,7 @@ pub fn before_the_command(
         let mut words = vec![
             "mlx_lm.convert",
             "--hf-path",
-            &model.name,
+            &stored.name,
             "--mlx-path",
             &folder,
             "-q",
@@ -59,10 +83,7 @@ pub fn before_the_command(
         words.extend(group.iter().flat_map(|size| ["--q-group-size", size]));
         notes.push(format!("First quantize it, with `{}`.", shell_line(&words)));
     }
-    if choice.is_slow {
-        let held = size(choice.trace.runtime_bytes);
-        notes.push(format!("The other layers run on the CPU, which is slow, and the host must have {held} for them."));
-    }
+    notes.extend(choice.slowdown.map(String::from));
     let hint = choice.prediction.wired_limit_hint(&choice.trace);
     notes.extend(hint.map(|it| format!("It would fit after `{it}`.")));
     notes

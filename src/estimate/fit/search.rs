@@ -1,30 +1,38 @@
 //! The best settings of an engine with which a load fits a machine.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use crate::archive::trace::Trace;
 use crate::engines::tier::Tier;
-use crate::engines::{Arm, Spec};
-use crate::estimate::{Estimator, Prediction, Question, Target};
+use crate::engines::{Advice, Arm};
+use crate::estimate::{Estimator, Prediction, Question, Target, WorstCase};
 use crate::model::ModelRef;
-use crate::trace::limits::Limits;
+use crate::trace::limits::{Limit, Limits};
 use crate::trace::machine::Machine;
 use crate::trace::{Device, Workload};
-use crate::util::limits;
+use crate::util::{limits, units};
 
 /// A setting that changes the outputs is not offered for a prompt that is longer by less than this.
 const LEAST_GAIN: f64 = 1.05;
+/// What is left for a chat template to add to the prompt, as far as the context has room.
+const TEMPLATE_TOKENS: usize = 256;
+/// Among more settings than this, the search halves the range.
+const FEW_SETTINGS: usize = 4;
 
 /// One setting of an engine, at one prompt length.
 pub struct Choice {
     pub tokens: usize,
+    /// With room for a chat template.
+    workload: Workload,
+    /// The request that needs the most, of all that are within that. The `trace` is of this one.
+    pub request: Workload,
     pub trace: Trace,
     pub limits: Limits,
     pub prediction: Prediction,
-    pub command: Result<Vec<String>>,
+    pub advice: Result<Advice>,
     /// What in its settings changes the outputs.
     pub loss: Option<String>,
-    pub is_slow: bool,
+    pub slowdown: Option<&'static str>,
 }
 
 /// For one model in one format.
@@ -59,10 +67,13 @@ impl Choice {
         self.limits.fit(&self.trace)
     }
 
-    /// This, unless the `earlier` one is about as close to fitting.
-    fn or_earlier(self, earlier: Option<Self>) -> Self {
-        let noise = self.trace.upper_bytes() as f64 / 100.0;
-        earlier.filter(|it| it.excess() < self.excess() + noise).unwrap_or(self)
+    /// If so, moving more to the CPU cannot help.
+    fn needs_too_much_ram(&self) -> bool {
+        self.limits.passed(&self.trace).iter().any(|(limit, _)| *limit == Limit::HostMemory)
+    }
+
+    fn is_about_as_close_as(&self, other: &Self) -> bool {
+        self.excess() < other.excess() + other.trace.upper_bytes() as f64 / 100.0
     }
 }
 
@@ -70,13 +81,14 @@ impl Search<'_> {
     pub fn run(&self) -> Result<Findings> {
         let (question, mut found) = (self.question, Findings::default());
         let advisor = question.locate(self.arm)?.advisor.context("it has no command of its own")?;
-        for tier in advisor.tiers(&question.subject, question.scenario.workload(1)) {
+        for tier in advisor.tiers(&question.subject, question.scenario.target.budget.is_some())? {
             // A smaller cache is of no use where the weights alone do not fit.
             let is_too_heavy = |it: &Choice| it.trace.weights_bytes > it.limits.memory_bytes;
             if tier.loss.is_some() && found.closest.as_ref().is_some_and(is_too_heavy) {
                 break;
             }
-            let reached = found.fitting.iter().filter(|it| !it.is_slow).map(|it| it.tokens).max();
+            let reached =
+                found.fitting.iter().filter(|it| it.slowdown.is_none()).map(|it| it.tokens).max();
             let choice = match self.tokens {
                 Some(tokens) => self.best_of(&tier, tokens),
                 None => self.longest_of(&tier, reached),
@@ -85,11 +97,13 @@ impl Search<'_> {
                 Err(error) if tier.loss.is_some() => found.refusal = Some(format!("{error:#}")),
                 Err(error) => return Err(error),
                 Ok(choice) if !choice.fits() => {
-                    found.closest = Some(choice.or_earlier(found.closest))
+                    found.closest =
+                        found.closest.filter(|it| it.is_about_as_close_as(&choice)).or(Some(choice))
                 }
                 Ok(choice) => {
-                    let is_whole = self.tokens.is_some() || choice.tokens == self.room(&choice);
-                    found.is_settled = is_whole && !choice.is_slow;
+                    let is_whole =
+                        self.tokens.is_some() || choice.tokens == self.room(&choice.prediction);
+                    found.is_settled = is_whole && choice.slowdown.is_none();
                     found.fitting.push(choice);
                 }
             }
@@ -100,80 +114,113 @@ impl Search<'_> {
         Ok(found)
     }
 
-    /// The longest prompt that the model takes. llama.cpp stops a reply at the end of the context.
-    pub fn room(&self, choice: &Choice) -> usize {
-        let Workload { cached, generate, .. } = self.question.scenario.workload(1);
-        let reply = if self.question.subject.gguf.is_some() { generate } else { 0 };
-        choice.prediction.context.map_or(limits::TOKENS, |it| it.saturating_sub(cached + reply))
+    /// The longest prompt that the model's context has room for.
+    fn room(&self, prediction: &Prediction) -> usize {
+        prediction
+            .context
+            .map_or(limits::TOKENS, |it| self.question.scenario.workload(0).room_in(it))
     }
 
     fn ask<T: Send>(
         &self,
-        arms: &[&Spec],
+        tier: &Tier,
+        indices: &[usize],
         ask: impl Fn(&mut Estimator) -> Result<T> + Sync,
     ) -> Result<Vec<T>> {
-        let arms: Vec<_> = arms.iter().map(|&spec| spec.clone().into()).collect();
+        let arms: Vec<_> = indices.iter().map(|&index| tier.arms[index].clone().into()).collect();
         self.question.ask_each(&arms, ask)
     }
 
-    fn choice(&self, estimator: &mut Estimator, tier: &Tier, tokens: usize) -> Result<Choice> {
-        let workload = self.question.scenario.workload(tokens);
-        let (prediction, trace) = (estimator.predict([workload])?, estimator.trace(workload)?);
+    fn choice(
+        &self,
+        estimator: &mut Estimator,
+        tier: &Tier,
+        tokens: usize,
+        thorough: bool,
+    ) -> Result<Choice> {
+        let mut workload = self.question.scenario.workload(tokens + TEMPLATE_TOKENS);
+        let likeliest =
+            |it: &Estimator, workload| it.engine.tracer.hardest_requests(workload, &[])[0];
+        if let Some(context) = estimator.subject.context() {
+            workload.tokens = workload.tokens.min(workload.room_in(context)).max(tokens);
+        }
+        let prediction = estimator.predict([likeliest(estimator, workload)])?;
+        let (limits, room) = (limits_of(&prediction)?, self.room(&prediction));
+        ensure!(
+            tokens <= room,
+            "it does not fit, since its context leaves room for a prompt of {}: ask for fewer --tokens, --cached or --generate",
+            units::tokens(room)
+        );
+        let WorstCase { request, trace, .. } = estimator.worst_case(workload, limits, thorough)?;
         let advisor = estimator.engine.advisor.as_ref().context("it has no command of its own")?;
-        Ok(Choice {
-            tokens,
-            limits: prediction
-                .limits
-                .context("its device's limits are not known: add --machine or --budget")?,
-            command: advisor.command(self.model, estimator.subject, workload, &trace),
-            trace,
-            prediction,
-            loss: tier.loss.clone(),
-            is_slow: tier.is_slow,
-        })
+        let advice = advisor.command(self.model, estimator.subject, workload, &trace);
+        let (loss, slowdown) = (tier.loss.clone(), tier.slowdown);
+        Ok(Choice { tokens, workload, request, trace, limits, prediction, advice, loss, slowdown })
     }
 
-    /// The first of the tier that fits, or else the closer of its ends.
+    /// The first of the tier that fits, or else the closest.
     fn best_of(&self, tier: &Tier, tokens: usize) -> Result<Choice> {
-        let at = |indices: &[usize]| {
-            let arms: Vec<_> = indices.iter().map(|&index| &tier.arms[index]).collect();
-            self.ask(&arms, |estimator| self.choice(estimator, tier, tokens))
+        let at = |indices: &[usize], thorough| {
+            self.ask(tier, indices, |it| self.choice(it, tier, tokens, thorough))
         };
-        let (mut too_large, mut fitting) = (0, tier.arms.len() - 1);
-        let mut ends = at(&[too_large, fitting])?;
-        let (first, mut best) = (ends.remove(0), ends.remove(0));
-        if first.fits() || !best.fits() {
-            return Ok(if first.fits() { first } else { best.or_earlier(Some(first)) });
-        }
-        while fitting - too_large > 1 {
-            let middle = too_large.midpoint(fitting);
-            match at(&[middle])?.remove(0) {
-                choice if choice.fits() => (fitting, best) = (middle, choice),
-                _ => too_large = middle,
+        // To show that a setting fits takes many dry runs, and to show that it does not takes few.
+        // So the search starts from the front, two at a time.
+        let (mut first, mut end) = (0, tier.arms.len());
+        let (mut best, mut closest) = (None, None::<(usize, Choice)>);
+        while first < end {
+            let mut indices = if end - first > FEW_SETTINGS && first > 0 {
+                vec![first.midpoint(end)]
+            } else {
+                vec![first, (first + 1).min(end - 1)]
+            };
+            indices.dedup();
+            for (index, choice) in indices.iter().copied().zip(at(&indices, false)?) {
+                if choice.fits() || choice.needs_too_much_ram() {
+                    end = index;
+                } else {
+                    first = index + 1;
+                }
+                if choice.fits() {
+                    best = Some(choice);
+                    break;
+                }
+                closest = closest
+                    .filter(|(_, it)| it.is_about_as_close_as(&choice))
+                    .or(Some((index, choice)));
+                if end == index {
+                    break;
+                }
             }
         }
-        Ok(best)
+        match (best, closest) {
+            (Some(best), _) => Ok(best),
+            (None, closest) => Ok(at(&[closest.map_or(0, |(index, _)| index)], true)?.remove(0)),
+        }
     }
 
     /// It does not fit unless it takes a clearly longer prompt than the one that has been `reached`.
     fn longest_of(&self, tier: &Tier, reached: Option<usize>) -> Result<Choice> {
         let longest = |estimator: &mut Estimator| {
-            let shortest = self.choice(estimator, tier, 1)?;
-            let room = self.room(&shortest).max(1);
+            let workload = self.question.scenario.workload(1);
+            let prediction = estimator.predict([workload])?;
+            let room = self.room(&prediction).max(1);
             let least =
                 reached.map_or(1, |it| ((it as f64 * LEAST_GAIN).ceil() as usize).min(room));
-            let choice = self.choice(estimator, tier, least)?;
-            if !choice.fits() {
-                return Ok(Err(choice));
-            }
-            let workload = self.question.scenario.workload(1);
-            Ok(Ok(estimator.longest_prompt(workload, choice.limits, Some(room))?.max(least)))
+            let longest =
+                estimator.longest_prompt(workload, limits_of(&prediction)?, prediction.context)?;
+            Ok(if longest == room {
+                room
+            } else {
+                longest.saturating_sub(TEMPLATE_TOKENS).max(least)
+            })
         };
-        match self.ask(&[&tier.arms[tier.arms.len() - 1]], longest)?.remove(0) {
-            Ok(tokens) => self.best_of(tier, tokens),
-            Err(too_large) => Ok(too_large),
-        }
+        let tokens = self.ask(tier, &[tier.arms.len() - 1], longest)?.remove(0);
+        self.best_of(tier, tokens)
     }
+}
+
+fn limits_of(prediction: &Prediction) -> Result<Limits> {
+    prediction.limits.context("its device's limits are not known: add --machine or --budget")
 }
 
 /// The known machine with the least memory on which `choice` would fit, and with its kind of GPU.
@@ -190,15 +237,14 @@ pub fn smallest_machine(question: &mut Question, choice: &Choice) -> Result<Opti
     machines.dedup_by_key(|it| it.memory_bytes);
     let (arm, mut trace) = ([choice.prediction.arm.clone()], choice.trace.clone());
     for machine in machines {
-        let fits =
-            |trace: &Trace| Limits::new(None, Some(&machine)).is_some_and(|it| it.fit(trace));
+        let Some(limits) = Limits::new(None, Some(&machine)) else { continue };
         // The chip changes the peak, so a machine that may do is traced itself.
-        if trace.device() != device || fits(&trace) {
+        if trace.device() != device || limits.fit(&trace) {
             question.subject.overrides = question.subject.overrides.on(&machine);
             question.scenario.target = Target { machine: Some(machine.clone()), budget: None };
-            let workload = question.scenario.workload(choice.tokens);
-            trace = question.ask_each(&arm, |estimator| estimator.trace(workload))?.remove(0);
-            if fits(&trace) {
+            let worst = |it: &mut Estimator| it.worst_case(choice.workload, limits, false);
+            trace = question.ask_each(&arm, worst)?.remove(0).trace;
+            if limits.fit(&trace) {
                 return Ok(Some(machine));
             }
         }

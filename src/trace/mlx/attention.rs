@@ -74,6 +74,13 @@ impl Attention {
             version >= *since && head_sizes.contains(&self.head_sizes) && applies(self, chip)
         })
     }
+
+    /// Where this call is fused, the most queries of a shorter prefill step that would not be.
+    pub fn longest_unfused(&self, chip: Chip, version: Version) -> Option<usize> {
+        let is_unfused = |&queries: &usize| !Self { queries, ..*self }.is_fused(chip, version);
+        self.is_fused(chip, version)
+            .then(|| (MOST_DECODED + 1..self.queries.min(1 << 16)).rfind(is_unfused))?
+    }
 }
 
 /// The blocks of keys whose partial results `sdpa_vector_2pass` stores, where that kernel runs.

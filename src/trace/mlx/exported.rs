@@ -11,7 +11,7 @@ use super::fusion::{CompiledCall, fuse};
 use super::primitive::Primitive;
 use super::{Graph, Inputs, Node};
 use crate::trace::Device;
-use crate::trace::ledger::{Book, Label, Ledger, Purpose, Shape, ValueType};
+use crate::trace::ledger::{Book, Element, Label, Ledger, Purpose, Shape, ValueType};
 use crate::trace::machine::Chip;
 
 /// One call of the model, with the moves of caches around it. Arrays are known by their indices.
@@ -68,12 +68,16 @@ pub(super) struct Operation {
     maker: Option<usize>,
 }
 
+/// `kept_bytes` are held throughout.
 pub fn replay<'a>(
     steps: impl Iterator<Item = Option<&'a Step>>,
+    kept_bytes: usize,
     device: Device,
     chip: Chip,
 ) -> Result<Book> {
     let (graph, mut cache) = (Graph::new(Ledger::default(), device, chip), Vec::new());
+    let kept = Label { name: "the server's prompt caches", site: None, purpose: Purpose::KvCache };
+    let _kept = (kept_bytes > 0).then(|| graph.filled(kept, &[kept_bytes], Element::U8));
     for step in steps {
         cache = step.context("the tracer named a graph that it never sent")?.play(&graph, cache);
         graph.ledger.clear_the_buffer_cache();

@@ -155,7 +155,7 @@ fn compiled_kernels(length: usize, is_shapeless: bool) -> usize {
         "evaluations": [{"outputs": [length], "held": []}],
     }))
     .unwrap();
-    let book = exported::replay([Some(&step)].into_iter(), Device::Metal, Chip::default());
+    let book = exported::replay([Some(&step)].into_iter(), 0, Device::Metal, Chip::default());
     book.unwrap().buffers.len()
 }
 

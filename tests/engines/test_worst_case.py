@@ -1,0 +1,78 @@
+"""What `fit` and the admission bound promise, checked against dry runs of other requests."""
+
+import json
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from test_outside_arms import run
+from test_sizes import preset
+
+MACHINES = ["m4-32gb", "m5-pro-48gb"]
+
+
+def bound(arm, new, cached):
+    return max(
+        it["constant"]
+        + it["new"] * new
+        + it["cached"] * cached
+        + it["step_by_total"] * min(new, it["step"]) * (new + cached)
+        for it in arm["pieces"]
+    )
+
+
+def requests_within(total, step, seed):
+    """Histories, each with its prompts. Most end near the total, with last steps of many lengths."""
+    seeded = random.Random(seed)
+    lasts = [1, 9, 100, 255, 257, step // 2 - 1, step - 1, step + 1, step + 200, 2 * step - 1]
+    yield 0, [total - seeded.randrange(min(total, 2 * step)) for _ in range(4)]
+    for last in [it for it in lasts if it < total]:
+        cached = total - last - seeded.choice([0, (total - last) % 256])
+        yield cached, sorted({last, seeded.randint(1, last)})
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+# Dense, with a sliding window, and a hybrid.
+@pytest.mark.parametrize("model", ["qwen3-4b-2507", "gemma-3-27b", "qwen3.5-27b"])
+def test_every_request_within_the_longest_prompt_fits_and_is_below_the_bound(model, machine):
+    flags = ["--model", model, "--layers", 12, "--bits", 4, "--machine", machine]
+    flags += ["--arms", "mlx-lm", "--budget", "7GiB"]
+    total = run("estimate", *flags, "--tokens", 1)["max_tokens"]["mlx-lm"]
+    assert 4096 < total < 131_000
+    admission = run("estimate", *flags, "--tokens", total, "--export", "admission")["arms"][0]
+
+    def check(request):
+        cached, lengths = request
+        tokens = ",".join(map(str, lengths))
+        for cell in run("estimate", *flags, "--cached", cached, "--tokens", tokens)["cells"]:
+            assert cell["fits"], (cached, cell)
+            peak = cell["predicted_allocator_bytes"]
+            assert peak <= bound(admission, cell["tokens"], cached), (cached, cell)
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(check, requests_within(total, 2048, model + machine)))
+
+
+def test_a_short_last_step_that_an_m5_does_not_fuse_counts():
+    flags = ["--model", "qwen3.5-27b", "--bits", 4, "--machine", "m5-pro-48gb"]
+    choice = run("fit", *flags)["choices"][0]
+    arms = f"{choice['arm']},mlx-lm"
+    cells = run("estimate", *flags, "--arms", arms, "--tokens", "179200,261000")["cells"]
+    assert choice["tokens"] >= 261_000
+    assert [it["fits"] for it in cells] == [it["arm"] != "mlx-lm" for it in cells]
+
+
+def test_a_longer_history_never_fits_where_a_shorter_one_does_not():
+    flags = ["--model", "qwen3-4b-2507", "--bits", 4, "--machine", "m4-32gb", "--tokens", 20]
+    for cached in (145_920, 154_120):
+        assert not run("fit", *flags, "--cached", cached, code=1)["choices"][0]["fits"]
+
+
+def test_the_bound_covers_a_step_just_short_of_a_fused_one(tmp_path):
+    config = preset("qwen3.5-27b")
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    flags = ["estimate", "--model", tmp_path, "--layers", 8, "--bits", 4, "--budget", "900GiB"]
+    flags += ["--machine", "m5-pro-48gb", "--arms", "mlx-lm:step=8192"]
+    arm = run(*flags, "--export", "admission")["arms"][0]
+    cell = run(*flags, "--tokens", 1023, "--cached", 96_205)["cells"][0]
+    assert cell["predicted_allocator_bytes"] <= bound(arm, 1023, 96_205)
