@@ -2,7 +2,9 @@
 
 mod noise;
 mod reshape;
+mod tokenizer;
 
+pub use noise::Weights;
 pub use reshape::Packing;
 
 use std::collections::BTreeMap;
@@ -41,7 +43,8 @@ impl Tensor {
 
 /// Writes beside `out` and renames, so that `out` is whole or absent. Returns the weights' bytes.
 pub fn write(mut config: Config, seed: u64, out: &Path) -> Result<u64> {
-    config.values.insert(SYNTHETIC.into(), json!({"seed": seed}));
+    let weights = config.explain(|| Weights::of(&config))?;
+    config.values.insert(SYNTHETIC.into(), json!({"seed": seed, "weights": weights}));
     // It would name Python files that are not written.
     config.values.remove("auto_map");
     let architecture = Architecture::read(&config)?;
@@ -68,7 +71,8 @@ pub fn write(mut config: Config, seed: u64, out: &Path) -> Result<u64> {
 
     let partial = tempfile::Builder::new().prefix(PARTIAL_PREFIX).tempdir_in(parent)?;
     let _in_use = File::open(partial.path()).inspect(|folder| drop(folder.try_lock()));
-    write_shards(&tensors(&architecture, config.is_nested()), seed, partial.path())
+    write_shards(&tensors(&architecture, config.is_nested(), weights), seed, partial.path())
+        .and_then(|()| tokenizer::write(architecture.vocabulary(), partial.path()))
         .and_then(|()| Ok(fs::write(partial.path().join("config.json"), config_text(&config)?)?))
         .and_then(|()| Ok(fs::rename(partial.path(), &out)?))
         .with_context(|| format!("{} was not written", out.display()))?;
@@ -105,7 +109,11 @@ fn config_text(config: &Config) -> Result<String> {
 }
 
 /// Every tensor, in mlx-lm's layout if the model is quantized and in transformers' if not.
-fn tensors(architecture: &Architecture, nested: bool) -> BTreeMap<String, Tensor> {
+fn tensors(
+    architecture: &Architecture,
+    nested: bool,
+    weights: Weights,
+) -> BTreeMap<String, Tensor> {
     let (network, layout) = (&architecture.network, architecture.quantization.layout());
     let prefix = Prefix::written(&network.embedding, nested, layout);
     let (matrices, vectors) = network.tensors();
@@ -125,6 +133,10 @@ fn tensors(architecture: &Architecture, nested: bool) -> BTreeMap<String, Tensor
             }
         }
     }
+    let keys = network.mixers().find_map(|mixer| match mixer {
+        Mixer::Delta(delta) => Some(delta.shape.keys()),
+        _ => None,
+    });
     for spec in vectors {
         let shape = match spec.role {
             Role::Conv { kernel } if layout == Layout::Mlx => vec![spec.len / kernel, kernel, 1],
@@ -132,8 +144,11 @@ fn tensors(architecture: &Architecture, nested: bool) -> BTreeMap<String, Tensor
             _ => vec![spec.len],
         };
         let dtype = spec.dtype(architecture.dtype);
-        let tensor =
-            Tensor { dtype: dtype.stored_as(), shape, noise: Noise::of_vector(spec, dtype) };
+        let tensor = Tensor {
+            dtype: dtype.stored_as(),
+            shape,
+            noise: Noise::of_vector(spec, dtype, weights, keys.unwrap_or(0)),
+        };
         tensors.insert(prefix.stored_name(&spec.name), tensor);
     }
     tensors
@@ -198,7 +213,7 @@ fn the_30b_preset_has_the_tensors_of_the_published_4_bit_checkpoint() {
     let config = super::presets::config("nemotron-3-nano-30b-a3b").unwrap();
     let architecture =
         Architecture::read(&config.reshaped(None, Some(Packing::new(4, None))).unwrap()).unwrap();
-    let lines = tensors(&architecture, false).into_iter().map(|(name, tensor)| {
+    let lines = tensors(&architecture, false, Weights::Usual).into_iter().map(|(name, tensor)| {
         let shape: Vec<_> = tensor.shape.iter().map(usize::to_string).collect();
         format!("{name}\t{}\t{}\t{}\n", tensor.dtype, shape.join(","), tensor.bytes())
     });

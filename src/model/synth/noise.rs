@@ -3,16 +3,54 @@
 //! Matrices have zero mean and a deviation of 1/√cols, so that every block adds about as much to
 //! the residual stream as the one before and the routers see different tokens differently.
 
+use anyhow::{Context, Result};
 use fastrand::Rng;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
 use sha2::{Digest, Sha256};
 
+use crate::model::config::{Config, SYNTHETIC};
 use crate::model::encoding::{Dtype, Encoding};
 use crate::model::spec::{Adjustment, Role, VectorSpec};
 
 const PIECE_BYTES: usize = 1 << 20;
 
+/// What the weights of the recurrent layers are drawn to expose. A config asks for it by name.
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Weights {
+    /// Mamba-2's initial ranges: dt from 0.001 to 0.1, and -A from 1 to 16.
+    #[default]
+    Usual,
+    /// A state that is lost, or changed by padding, shows hundreds of tokens later.
+    LongMemory,
+    FastDecay,
+    /// From 0.0001 to 0.5.
+    WideDt,
+    HugeDt,
+    TinyKeys,
+}
+
+impl Weights {
+    pub fn of(config: &Config) -> Result<Self> {
+        let asked = config.get(SYNTHETIC).and_then(|it| it.get("weights"));
+        let weights = asked.map(Self::deserialize).transpose();
+        Ok(weights.with_context(|| format!("`{SYNTHETIC}.weights`"))?.unwrap_or_default())
+    }
+
+    pub fn asked_of(self, mut config: Config) -> Config {
+        config.values.insert(SYNTHETIC.into(), json!({"weights": self}));
+        config
+    }
+}
+
 #[derive(Clone, Copy)]
 pub enum Noise {
+    /// The weights of a convolution, whose first `tiny` make q and k.
+    TinyKeys {
+        dtype: Dtype,
+        tiny: usize,
+    },
     Uniform {
         dtype: Dtype,
         low: f32,
@@ -46,16 +84,27 @@ impl Noise {
         }
     }
 
-    pub fn of_vector(spec: &VectorSpec, dtype: Dtype) -> Self {
-        let (low, high) = match spec.role {
-            Role::Gain if matches!(spec.adjustment, Some(Adjustment::AddOne)) => (-0.1, 0.1),
-            Role::Gain => (0.9, 1.1),
-            Role::Conv { .. } => (-0.5, 0.5),
-            Role::ConvBias => (-0.1, 0.1),
-            // Mamba-2's initial ranges: dt from 0.001 to 0.1, and -A from 1 to 16.
-            Role::DtBias => (-6.9, -2.3),
-            Role::ALog => (0.0, 2.77),
-            Role::RouterBias => (0.0, 0.0),
+    /// `keys` is the width of the model's queries and of its keys, if it has gated delta.
+    pub fn of_vector(spec: &VectorSpec, dtype: Dtype, weights: Weights, keys: usize) -> Self {
+        let (low, high) = match (spec.role, weights) {
+            (Role::Gain, _) if matches!(spec.adjustment, Some(Adjustment::AddOne)) => (-0.1, 0.1),
+            (Role::Gain, _) => (0.9, 1.1),
+            (Role::Conv { kernel }, Weights::TinyKeys) => {
+                return Self::TinyKeys { dtype, tiny: 2 * keys * kernel };
+            }
+            (Role::Conv { .. }, _) => (-0.5, 0.5),
+            (Role::ConvBias, Weights::Usual) => (-0.1, 0.1),
+            (Role::ConvBias, _) => (-0.5, 0.5),
+            (Role::DtBias, Weights::Usual) => (-6.9, -2.3),
+            (Role::DtBias, Weights::FastDecay) => (0.5, 1.5),
+            (Role::DtBias, Weights::WideDt) => (-9.5, -0.5),
+            (Role::DtBias, Weights::HugeDt) => (92.0, 100.0),
+            (Role::DtBias, _) => (-4.0, -1.5),
+            (Role::ALog, Weights::Usual) => (0.0, 2.77),
+            (Role::ALog, Weights::FastDecay) => (1.0, 2.77),
+            (Role::ALog, Weights::HugeDt) => (-9.0, -6.0),
+            (Role::ALog, _) => (-5.0, -1.0),
+            (Role::RouterBias, _) => (0.0, 0.0),
         };
         Self::Uniform { dtype, low, high }
     }
@@ -69,6 +118,12 @@ impl Noise {
             match self {
                 Self::Uniform { dtype, low, high } => {
                     dtype.encode((0..len / dtype.bytes()).map(|_| low + (high - low) * rng.f32()))
+                }
+                Self::TinyKeys { dtype, tiny } => {
+                    let indices = start / dtype.bytes()..(start + len) / dtype.bytes();
+                    dtype.encode(
+                        indices.map(|it| (rng.f32() - 0.5) * if it < tiny { 1e-3 } else { 1.0 }),
+                    )
                 }
                 Self::Codes => {
                     let mut piece = vec![0; len];
