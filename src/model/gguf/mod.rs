@@ -1,6 +1,8 @@
 //! A model in llama.cpp's format, in one file or split over several.
 
+pub mod convert;
 pub mod header;
+mod writer;
 
 use std::fs::File;
 use std::io::{BufReader, Read, Write};
