@@ -80,6 +80,7 @@ def parser(description: str | None) -> argparse.ArgumentParser:
 def arm_flags(flags: argparse.ArgumentParser) -> argparse.Namespace:
     """Parses the command line, with the flags that the `transformers` and `mlx-lm` arms share."""
     flags.add_argument("--dry", action="store_true", help="trace each workload that stdin gives")
+    flags.add_argument("--requests", action="store_true", help="answer each that stdin gives")
     flags.add_argument("--cached", type=int, default=0, help="tokens in the cache at the start")
     flags.add_argument("--concurrency", type=int, default=1, help="requests in flight together")
     flags.add_argument("--chip", default="", help="the one that a dry run is for")

@@ -162,6 +162,7 @@ impl Options for BuiltinArm {
             sampler: located.clone(),
             tracer: located,
             advisor: None,
+            generation: None,
         })
     }
 

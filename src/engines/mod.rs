@@ -4,6 +4,7 @@
 //! and trace, and may advise on its own command.
 
 pub mod builtin;
+pub mod generation;
 pub mod llama_cpp;
 mod memo;
 mod mlx_lm;
@@ -100,6 +101,8 @@ pub struct Engine {
     pub tracer: Arc<dyn Tracer>,
     /// Absent for an engine that has no command of its own.
     pub advisor: Option<Arc<dyn Advise>>,
+    /// Absent for an engine whose samples are its only entry point.
+    pub generation: Option<Arc<dyn generation::Generate>>,
 }
 
 /// How an engine's samples run.

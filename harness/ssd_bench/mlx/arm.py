@@ -14,7 +14,7 @@ from unittest import mock
 
 import mlx.core as mx
 
-from .. import formats, ledger, protocol
+from .. import formats, generation, ledger, protocol
 from .caches import NOT_QUANTIZED
 from .tracer import MLX_FOLDER, Recorder
 
@@ -79,8 +79,8 @@ def load(args: argparse.Namespace, lazy: bool = False) -> Any:
             key: it.astype(dtype) if it.dtype in floats else it for key, it in read(path).items()
         }
 
-    mx.load = read_and_cast if args.dtype else read
-    model, _ = load_model(args.model, lazy=True, **trust)
+    with mock.patch.object(mx, "load", read_and_cast if args.dtype else read):
+        model, _ = load_model(args.model, lazy=True, **trust)
     if not lazy:
         mx.eval(model.parameters())
     return model
@@ -239,5 +239,14 @@ def main() -> None:
         ledger.serve(lambda: prepare_dry_runs(args), MLX_FOLDER)
         # Python would take seconds to free its graphs one by one.
         os._exit(0)
+    elif args.requests:
+        from .generation import answer
+
+        if args.chunk:
+            follow_scans(args.chunk, lambda _: None)
+        generation.serve(
+            lambda folder: load(argparse.Namespace(**vars(args) | {"model": folder})),
+            lambda model, request: answer(model, request, args.step),
+        )
     else:
         measure(args)

@@ -13,9 +13,10 @@ from typing import Any
 import torch
 import transformers
 
-from .. import formats, ledger, protocol
+from .. import formats, generation, ledger, protocol
 from ..ledger import Answer, Workload, dtype_name
 from . import checkpoint, dry
+from .generation import answer
 from .tracer import TORCH_FOLDER, Tracer, tensors_in
 
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
@@ -263,17 +264,25 @@ def main() -> None:
     flags = protocol.parser(__doc__)
     flags.add_argument("--attention", choices=["eager", "sdpa"])
     flags.add_argument("--device", default="cpu")
-    args = protocol.arm_flags(flags, None)
+    args = protocol.arm_flags(flags)
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as name, torch.no_grad():
         scratch = Path(name)
         if args.dry:
             ledger.serve(lambda: prepare_dry_runs(args, scratch), TORCH_FOLDER)
+        elif args.requests:
+            generation.serve(
+                lambda folder: load(
+                    argparse.Namespace(**vars(args) | {"model": folder}),
+                    Path(tempfile.mkdtemp(dir=scratch)),
+                ),
+                lambda model, request: answer(model, request, args.step),
+            )
         elif traces := os.environ.get("SSD_BENCH_TRACES"):
             runtime_bytes, ids = ledger.own_memory(), json.loads(args.token_ids.read_text())
             model = load(args, scratch)
             steps, history = [1] * (args.generate - 1), protocol.history(args)
-            answer = traced(
+            trace = traced(
                 Tracer(),
                 model,
                 args,
@@ -283,6 +292,6 @@ def main() -> None:
                 steps,
                 runtime_bytes=runtime_bytes,
             )
-            Path(traces, "run.json").write_text(json.dumps(answer))
+            Path(traces, "run.json").write_text(json.dumps(trace))
         else:
             measure(args, scratch)

@@ -176,7 +176,7 @@ fn is_an_error(line: &str) -> bool {
     ["error", "GGML_ASSERT", "failed"].iter().any(|it| line.contains(it))
 }
 
-fn complaint(said: &str) -> &str {
+pub fn complaint(said: &str) -> &str {
     said.lines()
         .find(|it| is_an_error(it))
         .or(said.trim().lines().last())

@@ -3,6 +3,7 @@
 mod advice;
 mod build;
 mod dry;
+mod generation;
 mod graph;
 mod located;
 pub mod log;
@@ -100,7 +101,8 @@ impl Options for LlamaCpp {
             options: Arc::new(self.clone()),
             sampler: located.clone(),
             tracer: located.clone(),
-            advisor: Some(located),
+            advisor: Some(located.clone()),
+            generation: Some(located),
         })
     }
 

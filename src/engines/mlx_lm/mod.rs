@@ -17,6 +17,8 @@ use crate::util::units::{MIB, parse_tokens, parse_tokens_or_zero};
 /// mlx-lm's own `prefill_step_size` and `quantized_kv_start`.
 const DEFAULT_STEP: usize = 2048;
 const DEFAULT_KV_START: usize = 5000;
+/// The `step` of its `ssm_attn`, whatever a config says.
+const DEFAULT_CHUNK: usize = 256;
 
 #[derive(Clone)]
 pub struct MlxLm {
@@ -93,6 +95,10 @@ impl Library for MlxLm {
             flag("--server", self.server),
             flag("--mlx", self.mlx.as_ref()),
         ])
+    }
+
+    fn chunk_size(&self) -> Option<usize> {
+        self.chunk.or(Some(DEFAULT_CHUNK))
     }
 
     fn step(&self) -> Option<usize> {

@@ -1,11 +1,11 @@
 //! A Python engine that traces one workload after another on shapes alone, and is imported once.
 
-use std::io::{BufRead, BufReader, Read, Seek, Write};
-use std::process::{Child, ChildStdout, Command, Stdio};
+use std::process::Command;
 
 use anyhow::{Context, Result, bail};
 use serde::Deserialize;
 
+use super::process::Process;
 use crate::archive::trace::Trace;
 use crate::trace::ledger::Book;
 use crate::trace::machine::Chip;
@@ -30,9 +30,7 @@ pub struct Traced {
 }
 
 pub struct DryProcess {
-    child: Child,
-    answers: BufReader<ChildStdout>,
-    stderr: std::fs::File,
+    process: Process,
     graphs: Vec<Step>,
 }
 
@@ -54,29 +52,11 @@ impl Traced {
 
 impl DryProcess {
     pub fn start(command: &mut Command) -> Result<Self> {
-        let stderr = tempfile::tempfile().context("cannot make a temporary file: check TMPDIR")?;
-        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(stderr.try_clone()?);
-        let mut child = command.spawn().context("cannot start Python")?;
-        let answers = BufReader::new(child.stdout.take().context("no pipe from Python")?);
-        Ok(Self { child, answers, stderr, graphs: Vec::new() })
-    }
-
-    /// Sends one line, and returns the next line that Python prints.
-    fn exchange(&mut self, question: String) -> Result<String> {
-        // If it has ended, the missing answer says so.
-        let _ = self.child.stdin.as_ref().map(|mut stdin| writeln!(stdin, "{question}"));
-        let mut line = String::new();
-        if self.answers.read_line(&mut line)? == 0 {
-            let (status, mut said) = (self.child.wait()?, Vec::new());
-            self.stderr.rewind().and_then(|()| self.stderr.read_to_end(&mut said))?;
-            let said = String::from_utf8_lossy(&said);
-            bail!("Python ended ({status}): {}", said.trim().lines().last().unwrap_or_default());
-        }
-        Ok(line)
+        Ok(Self { process: Process::start(command)?, graphs: Vec::new() })
     }
 
     pub fn answer(&mut self, workload: Workload, chip: Chip) -> Result<Trace> {
-        let mut line = self.exchange(serde_json::to_string(&workload)?)?;
+        let mut line = self.process.exchange(serde_json::to_string(&workload)?)?;
         while let Ok(interjection) = serde_json::from_str(&line) {
             line = match interjection {
                 Interjection::Error(error) => bail!(error),
@@ -85,7 +65,7 @@ impl DryProcess {
                         attention.is_fused(chip, version),
                         attention.longest_unfused(chip, version),
                     );
-                    self.exchange(serde_json::to_string(&fusion)?)?
+                    self.process.exchange(serde_json::to_string(&fusion)?)?
                 }
             };
         }
@@ -98,12 +78,5 @@ impl DryProcess {
                 exported::replay(steps, traced.kept_bytes, traced.facts.device(), chip)?;
         }
         traced.summarize(true)
-    }
-}
-
-impl Drop for DryProcess {
-    /// It ends by itself when its stdin closes, which `wait` does first.
-    fn drop(&mut self) {
-        let _ = self.child.wait();
     }
 }

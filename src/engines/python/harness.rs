@@ -15,13 +15,13 @@ macro_rules! carried {
 pub fn folder() -> Result<PathBuf> {
     let scripts = carried!(
         "find_engine.py" "mlx_lm_arm.py" "transformers_arm.py" "worker_lines.py" "site/sitecustomize.py"
-        "ssd_bench/__init__.py" "ssd_bench/formats.py" "ssd_bench/ledger.py" "ssd_bench/protocol.py"
+        "ssd_bench/__init__.py" "ssd_bench/formats.py" "ssd_bench/generation.py" "ssd_bench/ledger.py" "ssd_bench/protocol.py"
         "ssd_bench/mlx/__init__.py" "ssd_bench/mlx/arm.py" "ssd_bench/mlx/batch.py"
         "ssd_bench/mlx/caches.py" "ssd_bench/mlx/dry.py" "ssd_bench/mlx/kernels.py" "ssd_bench/mlx/loads.py"
-        "ssd_bench/mlx/moves.py"
+        "ssd_bench/mlx/generation.py" "ssd_bench/mlx/moves.py"
         "ssd_bench/mlx/tracer.py" "ssd_bench/mlx/weights.py"
         "ssd_bench/torch/__init__.py" "ssd_bench/torch/arm.py" "ssd_bench/torch/checkpoint.py"
-        "ssd_bench/torch/dry.py" "ssd_bench/torch/tracer.py"
+        "ssd_bench/torch/dry.py" "ssd_bench/torch/generation.py" "ssd_bench/torch/tracer.py"
     );
     let hashes = scripts.map(|(_, bytes)| files::sha256(bytes));
     let contents: Vec<_> = scripts

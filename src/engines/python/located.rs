@@ -35,7 +35,7 @@ pub fn words(flags: impl IntoIterator<Item = Flag>) -> impl Iterator<Item = Stri
 
 impl<L: Library> Located<L> {
     /// The script in `harness`, the model and the options.
-    fn arguments(&self, harness: &Path, model: &Path) -> Vec<String> {
+    pub(super) fn arguments(&self, harness: &Path, model: &Path) -> Vec<String> {
         let mut flags = vec![flag("--model", Some(model.display()))];
         flags.extend(self.arm.library.flags());
         flags.extend([

@@ -2,9 +2,11 @@
 
 mod dry_process;
 pub mod environment;
+mod generation;
 pub mod harness;
 mod interpreter;
 mod located;
+mod process;
 mod splits;
 
 use std::sync::Arc;
@@ -39,6 +41,11 @@ pub trait Library: Clone + Send + Sync + 'static {
 
     /// The prefill step size, if it is fixed.
     fn step(&self) -> Option<usize>;
+
+    /// The chunk of its scans, if that is not the model's.
+    fn chunk_size(&self) -> Option<usize> {
+        None
+    }
 
     /// What the script must print for these options.
     fn marker(&self) -> Option<String>;
@@ -186,6 +193,7 @@ impl<L: Library> Options for PythonArm<L> {
             options: Arc::new(self.clone()),
             sampler: located.clone(),
             tracer: located.clone(),
+            generation: Some(located.clone()),
             advisor: L::advisor(located),
         })
     }

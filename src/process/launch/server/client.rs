@@ -44,6 +44,12 @@ pub fn free_port() -> Result<u16> {
     Ok(listener.local_addr()?.port())
 }
 
+/// No proxy and no redirect can lead it off this machine.
+pub fn loopback(port: u16, method: &str, path: &str) -> ureq::Request {
+    let agent = ureq::builder().try_proxy_from_env(false).redirects(0).build();
+    agent.request(method, &format!("http://127.0.0.1:{port}{path}"))
+}
+
 impl LogProbabilities {
     pub fn first_for(api: Api) -> Self {
         if api == Api::Chat { Self::Flag } else { Self::Count }
@@ -59,10 +65,8 @@ impl LogProbabilities {
 }
 
 impl Client {
-    /// No proxy and no redirect can lead it off this machine.
     fn to(&self, method: &str, path: &str) -> ureq::Request {
-        let agent = ureq::builder().try_proxy_from_env(false).redirects(0).build();
-        let request = agent.request(method, &format!("http://127.0.0.1:{}{path}", self.port));
+        let request = loopback(self.port, method, path);
         match &self.api_key {
             Some(key) => request.set("Authorization", &format!("Bearer {key}")),
             None => request,
