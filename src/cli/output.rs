@@ -9,7 +9,7 @@ use serde::Serialize;
 use crate::analysis::Summary;
 use crate::archive::Archive;
 use crate::report::document::Document;
-use crate::report::{html, terminal};
+use crate::report::{html, markdown, terminal};
 use crate::sweep::scrub::Scrubber;
 use crate::util::console::note;
 use crate::util::files;
@@ -32,19 +32,39 @@ pub fn print_answer(document: &Document, answer: &impl Serialize, as_json: bool)
     if as_json { print_json(answer) } else { print(&terminal::render(&document.blocks)) }
 }
 
-/// Writes `name`.html and `name`.json into `out`, without secrets or the home folder, as in an archive.
-pub fn write_page(
+/// Writes `name`.html and `name`.json into `out`.
+pub fn write_page(out: &Path, name: &str, document: Document, json: &impl Serialize) -> Result<()> {
+    write_scrubbed(&out.join(name).with_extension("html"), html::render, document, json)
+}
+
+/// Writes `name`.md and `name`.json into `out`.
+pub fn write_markdown(
     out: &Path,
     name: &str,
+    document: Document,
+    json: &impl Serialize,
+) -> Result<()> {
+    write_scrubbed(
+        &out.join(name).with_extension("md"),
+        |it| Ok(markdown::render(it)),
+        document,
+        json,
+    )
+}
+
+/// Without secrets or the home folder, as in an archive.
+fn write_scrubbed(
+    page: &Path,
+    render: fn(&Document) -> Result<String>,
     mut document: Document,
     json: &impl Serialize,
 ) -> Result<()> {
+    let out = page.parent().unwrap_or(page);
     std::fs::create_dir_all(out).with_context(|| format!("cannot create {}", out.display()))?;
     let scrubber = Scrubber::new(&[])?;
     document.change_text(|text| scrubber.secrets_and_paths(text));
     let json = &scrubber.field("", &serde_json::to_value(json)?);
-    let page = out.join(name).with_extension("html");
-    files::replace(&page, html::render(&document)?)?;
+    files::replace(page, render(&document)?)?;
     files::replace(&page.with_extension("json"), serde_json::to_string_pretty(json)? + "\n")?;
     note(&format!("The page is {}", page.display()));
     Ok(())

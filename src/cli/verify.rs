@@ -1,95 +1,162 @@
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
-use serde_json::json;
+use anyhow::{Context, Result, ensure};
+use strum::VariantArray;
 
-use super::output::{print, print_json};
+use super::flags::{self, choice};
+use super::output::{print, print_json, write_markdown};
 use crate::analysis::Verdict;
 use crate::engines::Shared;
 use crate::engines::builtin::Tuning;
+use crate::model::ModelRef;
 use crate::model::encoding::Dtype;
-use crate::model::source::Need;
-use crate::report::document::Block;
 use crate::report::terminal;
 use crate::runtime::arm::ArmKind;
 use crate::runtime::backend::EngineKind;
 use crate::sweep::plan_file;
 use crate::sweep::settings::Settings;
-use crate::sweep::setup::Setup;
-use crate::verify;
+use crate::util::interrupt;
+use crate::verify::scan::program::Suite;
+use crate::verify::scan::{Scan, builtin};
+use crate::verify::{self, Answer, Section, page};
 
 /// Check a scan or an engine against an f64 reference
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
-  ssd-bench verify
-  ssd-bench verify --model demo
-  ssd-bench verify --arms transformers:version=5.27.1,transformers:version=5.12.1")]
+  ssd-bench verify --scan ssd -- python3 my_scan.py {cases} {results}
+  ssd-bench verify --arms mlx-lm,transformers,llama.cpp --out report
+  ssd-bench verify --arms mlx-lm:rev=. --model org/name
+  ssd-bench verify --export cases --scan gated-delta
+  ssd-bench verify")]
 pub struct Args {
-    /// Check this plan's arms against the reference, through the whole model
-    #[arg(value_name = "PLAN.toml")]
+    /// Check this plan's arms, on a whole model
+    #[arg(value_name = "PLAN.toml", conflicts_with_all = OF_A_SCAN)]
     plan: Option<PathBuf>,
-    /// Also run the four core cases through this whole model
-    #[arg(long)]
+    /// The model to check the arms on [default: tiny synthetic ones of every family, or for a built-in arm the demo]
+    #[arg(long, conflicts_with_all = OF_A_SCAN)]
     model: Option<String>,
-    /// The arms to check against the reference, through the whole model [default: the built-in ones]
-    #[arg(long, value_delimiter = ',')]
+    /// The arms to check on whole models [default: the built-in ones]
+    #[arg(long, value_delimiter = ',', conflicts_with_all = OF_A_SCAN)]
     arms: Vec<String>,
+    /// The scan that the program computes, or the scans to export
+    #[arg(long, value_delimiter = ',', value_parser = choice::<Scan>(), ignore_case = true)]
+    scan: Vec<Scan>,
+    /// The program's own chunk size [default: the cases straddle each power of two from 16 to 256]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=4096))]
+    chunk_size: Option<u16>,
+    /// The type that the program computes in, which sets the tolerance [default: f32]
+    #[arg(long, value_parser = choice::<Dtype>(), ignore_case = true)]
+    dtype: Option<Dtype>,
+    /// Write the cases and their expected results, and check nothing
+    #[arg(long, value_name = "DIR", conflicts_with_all = ["program", "out"])]
+    export: Option<PathBuf>,
+    /// Write verify.md for a bug report, and keep the models or cases that fail
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
     #[command(flatten)]
-    python: super::flags::PythonArgs,
-    /// [default: mlx in a build that has it, else cpu]
-    #[arg(long, value_parser = super::flags::choice::<EngineKind>(), ignore_case = true)]
+    python: flags::PythonArgs,
+    /// The engine of the built-in arms [default: mlx in a build that has it, else cpu]
+    #[arg(long, value_parser = choice::<EngineKind>(), ignore_case = true)]
     engine: Option<EngineKind>,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
+    /// It reads each NAME.safetensors in {cases}, and writes `y` and `state` to that name in {results}
+    #[arg(last = true, value_name = "PROGRAM", requires = "scan")]
+    program: Vec<String>,
 }
 
+const OF_A_SCAN: [&str; 5] = ["scan", "chunk_size", "dtype", "export", "program"];
+
 pub fn run(args: Args) -> Result<Verdict> {
-    let (engine, mut sections) = (args.engine.unwrap_or_default(), Vec::new());
-    if args.plan.is_none() {
-        sections.push(verify::ssd::check(engine)?);
+    if let Some(folder) = &args.export {
+        let scans = if args.scan.is_empty() { Scan::VARIANTS } else { &args.scan };
+        let counts = scans.iter().map(|&scan| args.suite(scan).export(folder));
+        let count = counts.sum::<Result<usize>>()?;
+        if args.json {
+            print_json(&serde_json::json!({"cases": count, "folder": folder}))?;
+        } else {
+            print(&format!(
+                "Wrote {count} cases and their expected results to {}",
+                folder.display()
+            ))?;
+        }
+        return Ok(Verdict::Pass);
     }
-    if args.plan.is_some() || args.model.is_some() || !args.arms.is_empty() {
-        let (plan, arms) = match &args.plan {
-            Some(path) => (plan_file::read(path, &Default::default())?, args.arms),
-            None if !args.arms.is_empty() => (Settings::default(), args.arms),
-            None => (
-                Settings::default(),
-                ArmKind::all_on(engine).iter().map(|arm| arm.name().into()).collect(),
-            ),
-        };
+    if let Some(out) = &args.out {
+        crate::archive::writer::refuse_archives(out)?;
+        std::fs::create_dir_all(out).with_context(|| format!("cannot create {}", out.display()))?;
+    }
+    interrupt::catch()?;
+    let answer = Answer::new(args.sections()?);
+    if let Some(out) = &args.out {
+        let plan = args.plan.iter().map(|it| it.display().to_string());
+        let python = args.python.get().python.into_iter().flat_map(|it| ["--python".into(), it]);
+        let start: Vec<_> =
+            ["ssd-bench".into(), "verify".into()].into_iter().chain(plan).chain(python).collect();
+        write_markdown(
+            out,
+            "verify",
+            page::document(&answer, &super::command_to_repeat(), &start),
+            &answer,
+        )?;
+    }
+    if args.json {
+        print_json(&answer)?
+    } else {
+        print(&terminal::render(&page::blocks(&answer)))?
+    }
+    Ok(answer.verdict)
+}
+
+impl Args {
+    fn suite(&self, scan: Scan) -> Suite {
+        Suite {
+            scan,
+            chunk_size: self.chunk_size.map(Into::into),
+            dtype: self.dtype.unwrap_or(Dtype::F32),
+        }
+    }
+
+    fn sections(&self) -> Result<Vec<Section>> {
+        if !self.program.is_empty() {
+            ensure!(self.scan.len() == 1, "a program computes one scan: give --scan one name");
+            return Ok(vec![self.suite(self.scan[0]).check(&self.program, self.out.as_deref())?]);
+        }
+        ensure!(
+            self.scan.is_empty() && self.dtype.is_none(),
+            "--scan and --dtype describe a program: add `-- PROGRAM {{cases}} {{results}}`, or --export DIR"
+        );
+        let is_of_a_model = self.plan.is_some() || self.model.is_some() || !self.arms.is_empty();
+        let settings = is_of_a_model.then(|| self.settings()).transpose()?;
+        let mut sections = Vec::new();
+        if let Some(settings) = &settings {
+            sections = verify::engine::check(settings, self.out.as_deref())?;
+        }
+        if self.plan.is_none() && self.arms.is_empty() && !interrupt::requested() {
+            let chunk = self.chunk_size.map_or(builtin::DEFAULT_CHUNK, Into::into);
+            let check = |scan| builtin::check(scan, self.engine.unwrap_or_default(), chunk);
+            sections.insert(0, check(Scan::Ssd)?);
+            sections.push(check(Scan::GatedDelta)?);
+        }
+        Ok(sections)
+    }
+
+    fn settings(&self) -> Result<Settings> {
+        let plan = self.plan.as_ref().map(|path| plan_file::read(path, &Default::default()));
+        let (model, mut arms) = (self.model.as_deref().map(ModelRef::parse), self.arms.clone());
+        if plan.is_none() && arms.is_empty() && !model.as_ref().is_some_and(ModelRef::is_gguf) {
+            arms.extend(
+                ArmKind::all_on(self.engine.unwrap_or_default()).iter().map(|it| it.name().into()),
+            );
+        }
+        let tuning = Tuning { engine: self.engine, dtype: Some(Dtype::F32), ..Tuning::default() };
         let flags = Settings {
-            model: args.model.as_deref().map(crate::model::ModelRef::parse),
-            shared: Shared {
-                tuning: Tuning {
-                    engine: args.engine,
-                    dtype: Some(Dtype::F32),
-                    ..Tuning::default()
-                },
-                ..args.python.get()
-            },
+            model,
+            shared: Shared { tuning, ..self.python.get() },
             ..Settings::default()
         };
-        let setup = Setup::new(&flags.over(plan, &arms)?, Some(Need::Runnable))?;
-        let checkpoint =
-            setup.model.as_ref().context("verify needs a model")?.subject.checkpoint()?;
-        sections.push(verify::model::check(checkpoint, &setup.arms, &setup.runner)?);
+        flags.over(plan.transpose()?.unwrap_or_default(), &arms)
     }
-
-    if args.plan.is_none() {
-        sections.push(verify::delta::check(engine)?);
-    }
-
-    let failures: Vec<_> = sections.iter().flat_map(|section| section.failures.clone()).collect();
-    let verdict = Verdict::of(failures.is_empty());
-    if args.json {
-        print_json(&json!({"verdict": verdict, "failures": failures, "sections": sections}))?;
-    } else {
-        let mut blocks: Vec<_> = sections.iter().flat_map(verify::Section::blocks).collect();
-        blocks.extend((!failures.is_empty()).then_some(Block::List(failures)));
-        blocks.push(Block::Strong(format!("Verdict: {}.", verdict.name())));
-        print(&terminal::render(&blocks))?;
-    }
-    Ok(verdict)
 }

@@ -10,7 +10,7 @@ pub mod explain;
 pub mod export;
 pub mod fit;
 pub mod html;
-mod markdown;
+pub mod markdown;
 mod method;
 mod overview;
 pub mod plots;

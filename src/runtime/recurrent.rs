@@ -51,8 +51,8 @@ impl<'a, E: Engine> MambaLayer<'a, E> {
 
         // The gate is projected only now, so that it is not held during the scan.
         let gate = |y| window.gate(y, &weights.z, Gate::Silu);
-        let norm =
-            |y, gain| engine.norm_groups(y, gain, shape.inner() / shape.groups, window.norm_eps);
+        let width = window.scanner.norm_width(shape);
+        let norm = |y, gain| engine.norm_groups(y, gain, width, window.norm_eps);
         let y = match &weights.norm {
             Some(gain) if weights.norm_before_gate => gate(norm(y, gain)?)?,
             Some(gain) => norm(gate(y)?, gain)?,

@@ -4,12 +4,18 @@ use anyhow::Result;
 
 use super::arm::{ArmKind, Strategy};
 use super::markers::ScanMarker;
+use crate::model::network::SsdShape;
 use crate::runtime::backend::{Engine, ScanInput};
 
 /// Computes a layer's scan. `verify` has scanners of its own.
 pub trait Scanner<E: Engine> {
     fn scan(&mut self, engine: &E, input: ScanInput<E>, state: &mut E::Tensor)
     -> Result<E::Tensor>;
+
+    /// The channels that Mamba-2's gated norm takes together.
+    fn norm_width(&self, shape: SsdShape) -> usize {
+        shape.inner() / shape.groups
+    }
 }
 
 /// The scan of every built-in arm.

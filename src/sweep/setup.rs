@@ -35,13 +35,20 @@ pub struct Model {
 impl Setup {
     /// `also` is what the caller needs of the model, whatever the arms do.
     pub fn new(settings: &Settings, also: Option<Need>) -> Result<Self> {
+        Self::of(Self::ready_arms(settings)?, settings, also)
+    }
+
+    /// With their revisions built and their engines found. No model is read.
+    pub fn ready_arms(settings: &Settings) -> Result<Vec<ReadyArm>> {
         check_names("arm", settings.arms.iter().map(|arm| &arm.plan.name), limits::ARMS)?;
         let expanded = parameters::expand(&settings.arms, &settings.parameters)?;
         let make_ready = |arm: &ArmSettings| {
             arm.make_ready(settings).with_context(|| format!("the arm {}", arm.plan.label()))
         };
-        let mut arms: Vec<_> = expanded.iter().map(make_ready).collect::<Result<_>>()?;
+        expanded.iter().map(make_ready).collect()
+    }
 
+    pub fn of(mut arms: Vec<ReadyArm>, settings: &Settings, also: Option<Need>) -> Result<Self> {
         let needs = arms.iter().flat_map(|ReadyArm { engine, plan, .. }| {
             [
                 engine.as_ref().map(|it| it.sampler.need()),

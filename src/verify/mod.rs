@@ -1,33 +1,16 @@
-//! Holding scans against a reference, with controls that prove that the check can fail.
+//! Checking a scan or a whole engine against a reference, with controls that show that a check can fail.
 
-pub mod delta;
-pub mod model;
-mod scan;
-pub mod ssd;
+pub mod engine;
+pub mod page;
+pub mod scan;
 #[cfg(test)]
 mod tests;
 
 use serde::Serialize;
 
-use crate::report::document::{Block, Table};
-
-#[derive(Clone, Copy)]
-pub struct CoreCase {
-    name: &'static str,
-    /// The tokens that go through first. They end inside a chunk.
-    carried: usize,
-    tokens: usize,
-}
-
-fn core_cases(chunk: usize) -> [CoreCase; 4] {
-    let (short, long, carried) = (chunk.div_ceil(8), 2 * chunk + 5, chunk / 2 + 3);
-    [
-        CoreCase { name: "short, empty state", carried: 0, tokens: short },
-        CoreCase { name: "long, empty state", carried: 0, tokens: long },
-        CoreCase { name: "short, carried state", carried, tokens: short },
-        CoreCase { name: "long, carried state", carried, tokens: long },
-    ]
-}
+use crate::analysis::Verdict;
+use crate::util::{interrupt, units};
+use scan::mistakes::Mistake;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -42,24 +25,71 @@ pub enum Mark {
 
 #[derive(Serialize)]
 pub struct Check {
-    case: &'static str,
-    /// An arm or a control.
+    case: String,
+    /// An arm, a program or a control.
     subject: String,
+    /// The config's `model_type`, for a whole model.
+    family: Option<String>,
+    /// The kind of check. The table has a column for each.
+    kind: &'static str,
     result: Mark,
     output_error: Option<f64>,
     state_error: Option<f64>,
+    limit: Option<f64>,
     reason: Option<String>,
+    diagnosis: Option<Mistake>,
+    /// The config from which `synth` makes the model again.
+    #[serde(skip)]
+    config: Option<String>,
+    /// Among cases that fail alike, the smallest is shown.
+    #[serde(skip)]
+    size: usize,
+}
+
+#[derive(Serialize)]
+pub struct Section {
+    title: String,
+    checks: Vec<Check>,
+    /// What was and was not checked.
+    notes: Vec<String>,
+    /// The failures that belong to no one check.
+    #[serde(skip)]
+    problems: Vec<String>,
+}
+
+/// What `verify --json` prints.
+#[derive(Serialize)]
+pub struct Answer {
+    pub verdict: Verdict,
+    /// False after Ctrl-C.
+    complete: bool,
+    failures: Vec<String>,
+    sections: Vec<Section>,
+}
+
+fn excess(error: f64, limit: f64) -> String {
+    if error.is_finite() {
+        format!("the error is {error:.1e} where the limit is {limit:.1e}")
+    } else {
+        "some values are not finite".into()
+    }
 }
 
 impl Check {
-    fn new(case: &'static str, subject: &str, result: Mark, output_error: Option<f64>) -> Self {
+    fn new(case: &str, subject: &str, kind: &'static str, result: Mark) -> Self {
         Self {
-            case,
+            case: case.into(),
             subject: subject.into(),
+            family: None,
+            kind,
             result,
-            output_error,
+            output_error: None,
             state_error: None,
+            limit: None,
             reason: None,
+            diagnosis: None,
+            config: None,
+            size: 0,
         }
     }
 
@@ -67,77 +97,77 @@ impl Check {
         self.output_error.map(|outputs| outputs.max(self.state_error.unwrap_or(0.0)))
     }
 
-    fn cell(&self) -> String {
-        match (self.result, self.error()) {
-            (Mark::CannotRun, _) => "cannot run".into(),
-            (_, None) => "FAILED".into(),
-            (Mark::Wrong, Some(error)) => format!("WRONG {error:.1e}"),
-            (Mark::Caught, Some(error)) => format!("caught {error:.1e}"),
-            (_, Some(error)) => format!("{error:.1e}"),
-        }
+    /// Its subject, with the family if it has one.
+    fn who(&self) -> String {
+        self.family.as_ref().map_or(self.subject.clone(), |it| format!("{} on {it}", self.subject))
     }
 }
 
-#[derive(Serialize)]
-pub struct Section {
-    title: String,
-    checks: Vec<Check>,
-    #[serde(skip)]
-    pub failures: Vec<String>,
+/// The items that have the same key, in the order in which each key first comes.
+fn grouped<T, K: PartialEq>(
+    items: impl IntoIterator<Item = T>,
+    key: impl Fn(&T) -> K,
+) -> Vec<Vec<T>> {
+    let mut groups: Vec<Vec<T>> = Vec::new();
+    for item in items {
+        match groups.iter_mut().find(|group| key(&group[0]) == key(&item)) {
+            Some(group) => group.push(item),
+            None => groups.push(vec![item]),
+        }
+    }
+    groups
 }
 
 impl Section {
-    fn new(title: &str) -> Self {
-        Self { title: title.into(), checks: Vec::new(), failures: Vec::new() }
+    fn new(title: String) -> Self {
+        Self { title, checks: Vec::new(), notes: Vec::new(), problems: Vec::new() }
     }
 
-    fn add(&mut self, check: Check) {
-        if check.result == Mark::Wrong {
-            let how =
-                check.reason.clone().or(check.error().map(|error| format!("off by {error:.2e}")));
-            self.failures.push(format!(
-                "{} is wrong in the case \"{}\": {}",
-                check.subject,
-                check.case,
-                how.unwrap_or_default()
-            ));
-        }
-        self.checks.push(check);
+    fn marked(&self, mark: Mark) -> impl Iterator<Item = &Check> {
+        self.checks.iter().filter(move |it| it.result == mark)
     }
 
-    fn checks_of(&self, subject: &str) -> impl Iterator<Item = &Check> {
-        self.checks.iter().filter(move |check| check.subject == subject)
+    /// For each way in which a subject fails, its smallest case and a sentence.
+    fn failures(&self) -> Vec<(&Check, String)> {
+        let alike = |it: &&Check| (it.who(), it.diagnosis.ok_or((it.kind, it.error().is_some())));
+        let describe = |mut group: Vec<_>| {
+            group.sort_by_key(|it: &&Check| it.size);
+            let check = group[0];
+            let reason = check.reason.as_deref().unwrap_or_default();
+            let mut text =
+                format!("{} is wrong in the case \"{}\": {reason}.", check.who(), check.case);
+            if let Some(mistake) = check.diagnosis {
+                text +=
+                    &format!(" This matches the mistake {}: {}.", mistake.name(), mistake.advice());
+            }
+            if group.len() > 1 {
+                text += &format!(
+                    " It fails alike in {}.",
+                    units::counted(group.len() - 1, "other case")
+                );
+            }
+            (check, text)
+        };
+        grouped(self.marked(Mark::Wrong), alike).into_iter().map(describe).collect()
     }
+}
 
-    /// A row for each case, and a column for each arm and control.
-    pub fn blocks(&self) -> Vec<Block> {
-        let (mut cases, mut headers) = (Vec::new(), vec!["case".to_owned()]);
-        for check in &self.checks {
-            cases.extend(Some(check.case).filter(|case| !cases.contains(case)));
-            headers.extend(
-                Some(format!(">{}", check.subject)).filter(|header| !headers.contains(header)),
-            );
-        }
-        let rows = cases.into_iter().map(|case| {
-            [case.to_owned()]
-                .into_iter()
-                .chain(self.checks.iter().filter(|check| check.case == case).map(Check::cell))
-                .collect()
-        });
-        let table = Table::new(&headers.iter().map(String::as_str).collect::<Vec<_>>(), rows);
-        let not_run =
-            self.checks.iter().filter(|check| check.result == Mark::CannotRun).map(|check| {
-                format!(
-                    "{} cannot run the case \"{}\": {}",
-                    check.subject,
-                    check.case,
-                    check.reason.as_deref().unwrap_or_default()
-                )
-            });
-        let not_run = Some(not_run.collect::<Vec<_>>()).filter(|lines| !lines.is_empty());
-        [Block::Heading(format!("In {}", self.title)), Block::Table(table)]
-            .into_iter()
-            .chain(not_run.map(Block::List))
-            .collect()
+impl Answer {
+    pub fn new(sections: Vec<Section>) -> Self {
+        let of_section = |it: &Section| {
+            it.problems
+                .iter()
+                .cloned()
+                .chain(it.failures().into_iter().map(|(_, text)| text))
+                .collect::<Vec<_>>()
+        };
+        let (failures, complete): (Vec<_>, _) =
+            (sections.iter().flat_map(of_section).collect(), !interrupt::requested());
+        let verdict = if complete || !failures.is_empty() {
+            Verdict::of(failures.is_empty())
+        } else {
+            Verdict::NotSettled
+        };
+        Self { verdict, complete, failures, sections }
     }
 }

@@ -3,16 +3,19 @@ use std::path::Path;
 use anyhow::Result;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
+use strum::VariantArray;
 
-use super::scan::{self, Feeding, PLAIN, ScanProblem};
-use super::{delta, ssd};
+use super::Mark;
+use super::scan::cases::{self, Recipe, USUAL_CHUNKS};
+use super::scan::mistakes::Mistake;
+use super::scan::reference::Sizes;
+use super::scan::{Scan, builtin};
 use crate::analysis::outputs::{Likeness, compare};
 use crate::archive::plan::{DEFAULT_GENERATE, DEFAULT_TOKENS};
 use crate::archive::protocol;
 use crate::archive::sample::Measured;
 use crate::model::Checkpoint;
 use crate::model::encoding::Dtype;
-use crate::model::network::{DeltaShape, SsdShape};
 use crate::model::prompt::tokenizer::{Request, tokenize};
 use crate::runtime::Model;
 use crate::runtime::arm::{self, ArmKind};
@@ -22,30 +25,16 @@ use crate::runtime::scanner::{BlockScanner, Scanner};
 use crate::runtime::worker::decode;
 
 #[test]
-fn the_controls_are_right_but_for_their_mistakes() {
-    for (case, problem) in ssd::problem::Problem::cases() {
-        let (outputs, state) =
-            ssd::controls::solve(&problem, None).errors_against(&problem.truth());
-        assert!(outputs.max(state) < 1e-10, "SSD, {case}: {outputs} {state}");
+fn each_scans_cases_catch_every_mistake_in_chunks_of_any_usual_size() {
+    for &scan in Scan::VARIANTS {
+        let cases = cases::cases(scan, &USUAL_CHUNKS, Dtype::F32);
+        for (mistake, chunk) in
+            Mistake::of(scan).flat_map(|it| USUAL_CHUNKS.map(|chunk| (it, chunk)))
+        {
+            let catches = |case| builtin::control(case, mistake, chunk).result == Mark::Caught;
+            assert!(cases.iter().any(catches), "{scan:?}, {mistake:?}, {chunk}");
+        }
     }
-    for (case, problem) in delta::problem::Problem::cases() {
-        let (outputs, state) =
-            delta::controls::solve(&problem, None).errors_against(&problem.truth());
-        assert!(outputs.max(state) < 1e-10, "gated delta, {case}: {outputs} {state}");
-    }
-}
-
-/// The larger error of outputs and state, when the tokens are fed in parts of these `lengths`.
-fn error_in_parts(problem: &impl ScanProblem, lengths: &[usize], chunk_size: usize) -> f64 {
-    let mut parts: Vec<std::ops::Range<usize>> = Vec::new();
-    for length in lengths {
-        let first = parts.last().map_or(0, |last| last.end);
-        parts.push(first..first + length);
-    }
-    let strategy = arm::Strategy::new(ArmKind::Chunked, Some(chunk_size), None);
-    let found = with_engine!(EngineKind::default(), Dtype::F32, None, engine => scan::solve(&engine, problem, strategy, &parts));
-    let (outputs, state) = found.unwrap().errors_against(&problem.truth());
-    outputs.max(state)
 }
 
 proptest! {
@@ -58,14 +47,15 @@ proptest! {
         (groups, in_group, head_size, state_size, batch) in (1..4usize, 1..4usize, 1..35usize, 1..20usize, 1..3usize),
         seed: u64,
     ) {
-        let feeding = Feeding { batch, carried: 0, tokens: lengths.iter().sum(), ..PLAIN };
-        let heads = groups * in_group;
-        let shape = SsdShape { heads, groups, head_size, state_size, ..ssd::SHAPE };
-        let error = error_in_parts(&ssd::problem::Problem::new(shape, feeding, seed), &lengths, chunk_size);
-        prop_assert!(error < scan::TOLERANCE, "SSD: {error}");
-        let shape = DeltaShape { key_heads: groups, value_heads: heads, key_size: state_size, value_size: head_size };
-        let error = error_in_parts(&delta::problem::Problem::new(shape, feeding, seed), &lengths, chunk_size);
-        prop_assert!(error < scan::TOLERANCE, "gated delta: {error}");
+        let sizes = Sizes { heads: groups * in_group, groups, key_size: state_size, value_size: head_size };
+        let recipe = Recipe { sizes, lengths: vec![lengths.iter().sum(); batch], ..Recipe::default() };
+        let strategy = arm::Strategy::new(ArmKind::Chunked, Some(chunk_size), None);
+        for scan in [Scan::Ssd, Scan::GatedDelta] {
+            let case = recipe.draw(String::new(), scan, seed);
+            let found = with_engine!(EngineKind::default(), Dtype::F32, None, engine => builtin::solve(&engine, &case, strategy, &lengths));
+            let error = found.unwrap().error_against(&case.truth);
+            prop_assert!(error < cases::TOLERANCE, "{scan:?}: {error}");
+        }
     }
 }
 

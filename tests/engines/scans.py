@@ -1,0 +1,74 @@
+"""scans.py NAME CASES RESULTS [DTYPE]: other projects' scans, through the interface of `verify --scan`."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import load_file, save_file
+
+
+def with_torch(case, scan):
+    """Each row alone and without its padding, which these functions do not take."""
+    import torch
+
+    dtype = getattr(torch, (sys.argv[4:] or ["float32"])[0])
+    y, states = np.zeros_like(case.get("x", case.get("v"))), []
+    for row, length in enumerate(case["lengths"]):
+        tensors = {name: torch.from_numpy(it) for name, it in case.items()}
+        for name in tensors.keys() & {"x", "dt", "b", "c", "q", "k", "v", "g", "beta"}:
+            tensors[name] = tensors[name][row : row + 1, :length].to(torch.float32 if name == "g" else dtype)
+        outputs, state = scan(tensors, tensors["state"][row : row + 1])
+        y[row, :length] = outputs[0].float()
+        states.append(state[0].float())
+    return y, np.stack(states)
+
+
+def transformers_ssd(case):
+    from transformers.models.mamba2.modeling_mamba2 import mamba2_chunk_scan
+
+    def scan(it, state):
+        a, limit = -it["a_log"].exp(), it["dt_limit"].tolist()
+        given = (it["x"], it["dt"], a, it["b"], it["c"], 64, it["d"], it["dt_bias"], state)
+        return mamba2_chunk_scan(*given, dt_softplus=True, dt_limit=limit, return_final_states=True)
+
+    return with_torch(case, scan)
+
+
+def transformers_delta(case):
+    from transformers.models.kimi_linear.modeling_kimi_linear import chunk_kimi_delta_attention
+    from transformers.models.qwen3_next.modeling_qwen3_next import torch_chunk_gated_delta_rule
+
+    def scan(it, state):
+        rule = chunk_kimi_delta_attention if it["g"].ndim == 4 else torch_chunk_gated_delta_rule
+        q, k = (it[name].repeat_interleave(it["v"].shape[2] // it["q"].shape[2], 2) for name in "qk")
+        flags = {"output_final_state": True, "use_qk_l2norm_in_kernel": True}
+        return rule(q, k, it["v"], it["g"], it["beta"], initial_state=state, **flags)
+
+    return with_torch(case, scan)
+
+
+def mlx_ssd(case):
+    import mlx.core as mx
+    from mlx_lm.models.ssm import ssm_attn
+
+    it = {name: mx.array(values) for name, values in case.items()}
+    mask = mx.arange(it["x"].shape[1]) < it["lengths"][:, None]
+    given = (it[name] for name in ("x", "a_log", "b", "c", "d", "dt", "dt_bias", "state"))
+    return ssm_attn(*given, tuple(case["dt_limit"].tolist()), mask, it["lengths"])
+
+
+def mlx_delta(case):
+    import mlx.core as mx
+    from mlx_lm.models.gated_delta import gated_delta_ops, normalize_qk
+
+    it = {name: mx.array(values) for name, values in case.items()}
+    mask = mx.arange(it["v"].shape[1]) < it["lengths"][:, None]
+    q, k = normalize_qk(it["q"], it["k"], inv_scale=it["q"].shape[-1] ** -0.5, eps=1e-6)
+    y, state = gated_delta_ops(q, k, it["v"], mx.exp(it["g"]), it["beta"], it["state"].swapaxes(2, 3), mask)
+    return y, state.swapaxes(2, 3)
+
+
+if __name__ == "__main__":
+    for path in Path(sys.argv[2]).iterdir():
+        y, state = map(np.ascontiguousarray, globals()[sys.argv[1]](load_file(path)))
+        save_file({"y": y, "state": state}, Path(sys.argv[3], path.name))
