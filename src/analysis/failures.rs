@@ -22,6 +22,8 @@ pub fn of(archive: &Archive, summary: &Summary) -> Vec<String> {
             cell.counted_tokens.and_then(|counted| cut_short(cell.arm, cell.key.tokens, counted));
         failures.extend(cut.map(|reason| format!("For {}, {reason}", cell.key)));
     }
+    let in_f32 = summary.in_f32.iter().filter_map(of_output);
+    failures.extend(in_f32.map(|it| it.replacen("The output", "In f32, the output", 1)));
     failures.extend(summary.cells.iter().filter_map(of_assertions));
     for (subject, growth, worst) in asserted_growth(manifest, summary) {
         if growth.class > worst && growth.class != Class::TooFewPoints {

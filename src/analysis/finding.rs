@@ -1,10 +1,9 @@
 //! The sentences that open a report.
 
-use super::Summary;
 use super::cells::{Cell, Markers};
 use super::figures::{ABOVE, DEVICE_PEAK, Figure, PROCESS_PEAK, WORK_PEAK};
-use super::outputs::Likeness;
 use super::retention::RetentionClass;
+use super::{Summary, output_check};
 use crate::archive::manifest::Manifest;
 use crate::util::units::{self, count, counted, listed, signed_size, size};
 
@@ -21,12 +20,12 @@ pub fn of(manifest: &Manifest, summary: &Summary) -> String {
     let mut sentences = memory(baseline, &named, others.len());
     sentences.extend(longest_prompts(manifest, summary, baseline, &named));
     sentences.extend(retention(&summary.cells));
-    sentences.push(format!("{}, and {}.", outputs(summary), markers(summary)));
+    sentences.push(format!("{}, and {}.", output_check::result(summary), markers(summary)));
     sentences.join(" ")
 }
 
-/// A cell and those that are held against it, at the longest length where there are any.
-fn headline_cells<'c, 'a>(cells: &'c [Cell<'a>]) -> Option<(&'c Cell<'a>, Vec<&'c Cell<'a>>)> {
+/// A cell and those that are compared with it, at the longest length where there are any.
+pub fn headline_cells<'c, 'a>(cells: &'c [Cell<'a>]) -> Option<(&'c Cell<'a>, Vec<&'c Cell<'a>>)> {
     let mut candidates = Vec::new();
     for row in cells.chunk_by(|a, b| a.case == b.case) {
         for cell in row.iter().rev().filter(|cell| cell.figure(&WORK_PEAK).is_some()) {
@@ -162,20 +161,6 @@ fn retention(cells: &[Cell]) -> Option<String> {
             count(kept.passes_budget_at_request? as usize)
         ),
     })
-}
-
-fn outputs(summary: &Summary) -> String {
-    let results = || summary.all_cells().filter_map(|cell| Some(cell.output.as_ref()?.result));
-    let tally = |likeness| results().filter(|result| *result == likeness).count();
-    let partly = if tally(Likeness::NotCompared) > 0 { " where they were compared" } else { "" };
-    match [Likeness::Differs, Likeness::Tie, Likeness::Same].map(tally) {
-        [0, 0, 0] => "No outputs were compared".into(),
-        [0, 0, _] => format!("The outputs matched{partly}"),
-        [0, ties, _] => {
-            format!("The outputs matched{partly}, but for a tie in {}", counted(ties, "cell"))
-        }
-        [differing, ..] => format!("The outputs differed in {}", counted(differing, "cell")),
-    }
 }
 
 fn markers(summary: &Summary) -> String {

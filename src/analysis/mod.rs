@@ -11,9 +11,10 @@ pub mod compare;
 pub mod explained;
 mod failures;
 pub mod figures;
-mod finding;
+pub mod finding;
 pub mod gate;
 pub mod growth;
+mod output_check;
 pub mod outputs;
 pub mod phases;
 pub mod reach;
@@ -55,6 +56,8 @@ pub struct Summary<'a> {
     /// The device, the engines and the kind of weights.
     pub setting: String,
     pub finding: String,
+    /// How the outputs were compared, and what that cannot rule out.
+    pub output_check: String,
     /// Every reason why it does not pass, and those of them that more samples could remove.
     pub failures: Vec<String>,
     pub unsettled: Vec<String>,
@@ -62,6 +65,9 @@ pub struct Summary<'a> {
     pub cells: Vec<Cell<'a>>,
     /// The cells of the plan's real prompts.
     pub prompts: Vec<Cell<'a>>,
+    /// The cells of a half-precision sweep's runs in f32, of which only the outputs count.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub in_f32: Vec<Cell<'a>>,
     pub growth: Vec<Growth<'a>>,
     pub longest_prompts: Vec<Reach<'a>>,
     pub fastest_settings: Vec<FastestSetting<'a>>,
@@ -111,6 +117,8 @@ impl<'a> Summary<'a> {
             synthetic_weights: manifest.is_synthetic(),
             setting: setting::sentence(manifest, &cells),
             finding: String::new(),
+            output_check: String::new(),
+            in_f32: archive.in_f32.as_deref().map(cells::of).unwrap_or_default(),
             failures: Vec::new(),
             unsettled: Vec::new(),
             warnings: Vec::new(),
@@ -127,6 +135,7 @@ impl<'a> Summary<'a> {
         summary.verdict = Verdict::from_reasons(&summary.failures, &summary.unsettled);
         summary.failures.extend(summary.unsettled.clone());
         summary.warnings = warnings::of(manifest, &summary);
+        summary.output_check = output_check::method(&summary);
         summary.finding = finding::of(manifest, &summary);
         summary
     }

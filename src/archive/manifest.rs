@@ -23,6 +23,9 @@ pub struct Manifest {
     pub prompts: Option<PromptFacts>,
     /// One for each of the plan's arms.
     pub arms: Vec<ArmFacts>,
+    /// The plan as its author wrote it, without comments and secrets.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub plan_file: Option<String>,
     /// Present if this archive holds only a part of the plan.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub shard: Option<Shard>,
@@ -71,6 +74,9 @@ pub struct ModelFacts {
     pub shape: Option<ModelShape>,
     /// The most tokens that a prompt was allowed. Format 1 lacks it.
     pub context_tokens: Option<usize>,
+    /// The config and the seed from which `synth` makes the same weights.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub recipe: Option<(String, u64)>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -141,6 +147,9 @@ pub struct Revision {
     /// As the plan spells it.
     pub name: String,
     pub commit: String,
+    /// The first line of its message.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub subject: Option<String>,
     pub build: Vec<String>,
     /// For the working tree: of all that it has changed or added since `commit`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -216,6 +225,11 @@ impl Manifest {
     /// Whether this archive is to hold the plan's case of this index.
     pub fn holds_case(&self, case: usize) -> bool {
         self.shard.as_ref().is_none_or(|shard| shard.cases.contains(&case))
+    }
+
+    /// Of the shards, the one with the first case runs the arms in f32.
+    pub fn holds_f32(&self) -> bool {
+        !self.plan.f32_tokens.is_empty() && self.holds_case(0)
     }
 
     /// The slots that this archive is to hold, in the order of running.

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use super::manifest::{Manifest, MergedShard};
 use super::writer::{Lock, Writer};
 use super::{
-    Archive, MANIFEST, SAMPLES, SHARDS, checksums, log_name, logits_name, read_manifest,
+    Archive, IN_F32, MANIFEST, SAMPLES, SHARDS, checksums, log_name, logits_name, read_manifest,
     shard_manifest_name,
 };
 use crate::util::files;
@@ -125,6 +125,12 @@ pub fn write(shards: &[Archive], out: &Path) -> Result<(Writer, Archive)> {
     for shard in shards {
         let index = shard.manifest.shard.as_ref().map_or(0, |it| it.index);
         files::replace(&out.join(shard_manifest_name(index)), read(shard, MANIFEST)?)?;
+        for name in
+            checksums::compute(&shard.folder)?.keys().filter(|it| Path::new(it).starts_with(IN_F32))
+        {
+            fs::create_dir_all(out.join(name).parent().unwrap_or(out))?;
+            files::replace(&out.join(name), read(shard, name)?)?;
+        }
         for (planned, sample) in shard.manifest.slots().zip(&shard.samples) {
             if sample.run.is_some() {
                 files::replace(&out.join(log_name(&planned)), read(shard, &log_name(&planned))?)?;

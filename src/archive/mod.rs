@@ -36,6 +36,8 @@ pub const TRACES: &str = "traces.jsonl";
 pub const SUMMARY: &str = "summary.json";
 pub const LOGS: &str = "logs";
 pub const LOGITS: &str = "logits";
+/// The record of the same arms in f32, as an archive without pages.
+pub const IN_F32: &str = "f32";
 pub const SHARDS: &str = "shards";
 
 pub struct Archive {
@@ -43,6 +45,7 @@ pub struct Archive {
     pub manifest: Manifest,
     pub samples: Vec<Sample>,
     pub traces: Vec<TracedCell>,
+    pub in_f32: Option<Box<Archive>>,
     /// The length of `samples.jsonl` without a torn last line.
     pub whole_bytes: u64,
     /// What is wrong with each line of `samples.jsonl` that could not be read.
@@ -90,7 +93,14 @@ impl Archive {
                 None => damage.push(format!("line {} of {TRACES} is not a trace", index + 1)),
             }
         }
+        let has_f32 = manifest.holds_f32()
+            && folder.join(IN_F32).join(MANIFEST).exists()
+            && !folder.join(IN_F32).is_symlink();
+        let in_f32 = has_f32.then(|| Self::open_damaged(&folder.join(IN_F32))).transpose()?;
+        damage
+            .extend(in_f32.iter().flat_map(|it| &it.damage).map(|it| format!("in {IN_F32}, {it}")));
         Ok(Self {
+            in_f32: in_f32.map(Box::new),
             traces,
             folder: folder.to_owned(),
             manifest,
@@ -103,6 +113,7 @@ impl Archive {
     pub fn is_complete(&self) -> bool {
         self.samples.len() >= self.manifest.slots().count()
             && self.traces.len() >= self.manifest.traced_slots().count()
+            && self.in_f32.as_ref().map_or(!self.manifest.holds_f32(), |it| it.is_complete())
     }
 
     /// `None` unless the file is there and has the hash that it is named after.

@@ -27,6 +27,9 @@ pub struct Plan {
     /// Whether each memory cell has a traced run, apart from its samples.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub explain: bool,
+    /// The lengths at which a half-precision sweep also runs its arms once in f32.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub f32_tokens: Vec<usize>,
 }
 
 /// A real prompt, run once in each arm to compare a longer output.

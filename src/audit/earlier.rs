@@ -23,7 +23,8 @@ use crate::sweep::judge::admission::{Decision, History};
 use crate::util::units::signed_size;
 
 /// Sentences for people, which another version may word differently.
-const PROSE: [&str; 9] = [
+const PROSE: [&str; 10] = [
+    "output_check",
     "tool_version",
     "setting",
     "finding",

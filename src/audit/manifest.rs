@@ -45,6 +45,22 @@ pub fn check(part: &Part) -> Vec<String> {
     findings.0
 }
 
+/// The runs in f32 must be of the sweep's own model and code.
+pub fn of_the_f32_runs(sweep: &Manifest, in_f32: &Manifest) -> Option<String> {
+    let code = |manifest: &Manifest| -> Vec<_> {
+        let arms = manifest.plan.arms.iter().zip(&manifest.arms);
+        arms.map(|(arm, it)| {
+            (arm.label(), it.revision.clone(), it.library.as_ref().map(|it| it.sha256.clone()))
+        })
+        .collect()
+    };
+    let model = |manifest: &Manifest| manifest.model.as_ref().map(|it| it.files.clone());
+    let is_same = in_f32.plan.tokens == sweep.plan.f32_tokens
+        && (model(in_f32), &in_f32.tool_sha256) == (model(sweep), &sweep.tool_sha256)
+        && code(in_f32).iter().all(|it| code(sweep).contains(it));
+    (!is_same).then(|| "its lengths, its model or its code are not the sweep's".into())
+}
+
 fn within_itself(manifest: &Manifest, findings: &mut Findings) {
     let (plan, version) = (&manifest.plan, &manifest.tool_version);
     findings.require(

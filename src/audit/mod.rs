@@ -13,8 +13,9 @@ mod traces;
 use anyhow::{Result, bail};
 use serde::Serialize;
 
+use crate::archive::checksums::Sums;
 use crate::archive::manifest::Manifest;
-use crate::archive::{Archive, MANIFEST, checksums, shard_manifest_name};
+use crate::archive::{Archive, IN_F32, MANIFEST, checksums, shard_manifest_name};
 pub use rendered::stored_summary;
 use samples::Part;
 
@@ -42,19 +43,41 @@ pub fn audit(archive: &Archive) -> Result<Audit> {
     audit.findings.extend(files::against_checksums(archive, &sums));
 
     let stored = rendered::stored_summary(archive);
-    audit.findings.extend(samples::against_the_plan(archive, &sums, stored["complete"] != false));
-    audit.findings.extend(traces::against_the_plan(archive, stored["complete"] != false));
-    for (name, manifest) in manifests_as_run(archive, &mut audit.findings) {
-        let samples = archive.samples.iter().filter(|sample| holds(&manifest, sample)).collect();
-        let part = Part { archive, manifest: &manifest, manifest_sha256: sums.get(&name), samples };
-        let of_manifest = manifest::check(&part).into_iter();
-        audit.findings.extend(of_manifest.map(|finding| format!("{name}: {finding}")));
-        audit.findings.extend(samples::against_their_logs(&part, &sums));
-        audit.findings.extend(samples::against_admission(&part));
-        audit.findings.extend(traces::check(&part));
+    let claims_complete = stored["complete"] != false;
+    audit.findings.extend(of_the_record(archive, &sums, claims_complete));
+    match &archive.in_f32 {
+        Some(in_f32) => {
+            let found =
+                of_the_record(in_f32, &checksums::compute(&in_f32.folder)?, claims_complete);
+            let found = found
+                .into_iter()
+                .chain(manifest::of_the_f32_runs(&archive.manifest, &in_f32.manifest));
+            audit.findings.extend(found.map(|it| format!("{IN_F32}: {it}")));
+        }
+        None if claims_complete && archive.manifest.holds_f32() => {
+            audit.findings.push(format!("{IN_F32} is missing"))
+        }
+        None => {}
     }
     rendered::check(archive, &stored, &mut audit)?;
     Ok(audit)
+}
+
+/// The manifest, the samples, their logs and the traces, against each other.
+fn of_the_record(archive: &Archive, sums: &Sums, claims_complete: bool) -> Vec<String> {
+    let mut findings = Vec::new();
+    findings.extend(samples::against_the_plan(archive, sums, claims_complete));
+    findings.extend(traces::against_the_plan(archive, claims_complete));
+    for (name, manifest) in manifests_as_run(archive, &mut findings) {
+        let samples = archive.samples.iter().filter(|sample| holds(&manifest, sample)).collect();
+        let part = Part { archive, manifest: &manifest, manifest_sha256: sums.get(&name), samples };
+        let of_manifest = manifest::check(&part).into_iter();
+        findings.extend(of_manifest.map(|finding| format!("{name}: {finding}")));
+        findings.extend(samples::against_their_logs(&part, sums));
+        findings.extend(samples::against_admission(&part));
+        findings.extend(traces::check(&part));
+    }
+    findings
 }
 
 /// Fails unless every file is the one that the archive's checksums name.

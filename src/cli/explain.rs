@@ -69,6 +69,7 @@ pub fn run(Args { flags, dry, out, command }: Args) -> Result<Verdict> {
         budget_bytes: flags.target.budget,
         shared: flags.shared.get(),
         explain: true,
+        skips_f32: true,
         ..Settings::default()
     };
     let scratch = tempfile::tempdir().context("cannot make a temporary folder: check TMPDIR")?;

@@ -20,6 +20,7 @@ use crate::util::interrupt;
 #[command(after_help = "\
 Examples:
   ssd-bench sweep
+  ssd-bench sweep --model org/name --arms mlx-lm:rev=main,mlx-lm:rev=. --require '2:chunks of 128'
   ssd-bench sweep --model ./checkpoint --tokens 1519,3019 --budget 20GiB
   ssd-bench sweep --arms chunked:chunk=64,chunked:chunk=256,streamed:window=1k
   ssd-bench sweep --arms 'streamed:window={step}' --parameter step=256,512
@@ -47,6 +48,12 @@ pub struct Args {
     /// The revision of each arm that runs {checkout} and has no `rev`. `.` is the working tree
     #[arg(long, value_name = "REV")]
     rev: Option<String>,
+    /// A marker that every sample must print. `2:REGEX` is for the second arm alone
+    #[arg(long, value_name = "[N:]REGEX")]
+    require: Vec<String>,
+    /// A marker that no sample may print. `2:REGEX` is for the second arm alone
+    #[arg(long, value_name = "[N:]REGEX")]
+    forbid: Vec<String>,
     /// Also trace each cell, apart from its samples, and report the buffers at its peak
     #[arg(long)]
     explain: bool,
@@ -83,6 +90,8 @@ pub fn run(args: Args) -> Result<Verdict> {
     let plan = args.plan.map(|path| plan_file::read(&path, &flags.parameters)).transpose()?;
     let mut settings = flags.over(plan.unwrap_or_default(), &args.arms)?;
     args.rev.iter().try_for_each(|name| settings.supply_revision(name))?;
+    args.require.iter().try_for_each(|rule| settings.add_marker(rule, |arm| &mut arm.require))?;
+    args.forbid.iter().try_for_each(|rule| settings.add_marker(rule, |arm| &mut arm.forbid))?;
     // A build runs in a process group of its own, which must be ended too.
     if settings.arms.iter().any(|arm| arm.revision.is_some()) {
         interrupt::catch()?;

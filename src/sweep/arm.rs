@@ -4,13 +4,13 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 
-use super::placeholders::{self, Values};
-use super::revision::RevisionSettings;
 use super::settings::Settings;
 use crate::archive::manifest::ArmFacts;
 use crate::archive::plan::{ArmPlan, Runner};
 use crate::archive::trace::Trace;
+use crate::engines::placeholders::{self, Values};
 use crate::engines::python::harness;
+use crate::engines::revision::RevisionSettings;
 use crate::engines::spec::Spec;
 use crate::engines::{self, Arm, Engine, Place, Shared, Usage, Variables};
 use crate::model::ModelRef;
@@ -100,7 +100,7 @@ impl ArmSettings {
             settings.shared.load.refuse()?;
         }
         let filled = placeholders::fill_arm(&self.plan, &values);
-        let variables = built
+        let mut variables = built
             .as_ref()
             .map(|it| it.variables(&filled, &settings.base))
             .transpose()?
@@ -110,6 +110,7 @@ impl ArmSettings {
             env: filled.env.into_iter().chain(variables.clone()).collect(),
         };
         let engine = options.map(|it| it.locate(&place, Usage::Samples)).transpose()?;
+        variables.extend(engine.iter().flat_map(|it| it.variables.clone()));
         let mut facts = engine.as_ref().map(|it| it.facts.clone()).unwrap_or_default();
         if let Some(built) = built {
             facts.revision = Some(built.revision);

@@ -19,6 +19,7 @@ use crate::archive::{FORMAT, VERSION};
 use crate::engines::Load;
 use crate::engines::subject::Subject;
 use crate::estimate::{Estimator, Target};
+use crate::model::config::SYNTHETIC;
 use crate::model::prompt;
 use crate::model::{self, Checkpoint, gguf};
 use crate::process::probe::host;
@@ -71,6 +72,7 @@ pub fn gather(
         budget_bytes: runner.budget_bytes,
         shard: settings.shard.map(|shard| shards::assign(&plan, shard)),
         merged: Vec::new(),
+        plan_file: settings.plan_file.clone(),
         plan,
         model: setup.model.as_ref().map(|model| model_facts(setup, model)).transpose()?,
         prompts: prompts.facts.clone(),
@@ -124,6 +126,9 @@ fn model_facts(setup: &Setup, Model { name, commit, subject }: &Model) -> Result
         files: hash_model(&subject.folder)?,
         shape: subject.checkpoint().ok().map(shape),
         context_tokens: setup.context(),
+        recipe: subject.config().and_then(|it| {
+            Some((it.to_python_json().ok()?, it.get(SYNTHETIC)?.get("seed")?.as_u64()?))
+        }),
     })
 }
 

@@ -4,23 +4,21 @@ pub mod arm;
 pub mod bisect;
 mod budget;
 pub mod doctor;
+mod in_f32;
 pub mod judge;
 mod manifest;
 pub mod parameters;
-pub mod placeholders;
 pub mod plan_file;
 mod planning;
 mod progress;
 mod prompts;
 pub mod provenance;
-pub mod revision;
 pub mod runner;
 pub mod scrub;
 pub mod settings;
 pub mod setup;
 pub mod shards;
 mod tracing;
-pub mod working_tree;
 
 use std::collections::HashSet;
 use std::path::Path;
@@ -33,7 +31,7 @@ use crate::archive::plan::PlannedSlot;
 use crate::archive::sample::{Probe, Sample, Status};
 use crate::archive::trace::TracedCell;
 use crate::archive::writer::{Lock, Writer};
-use crate::archive::{Archive, MANIFEST, log_name};
+use crate::archive::{Archive, IN_F32, MANIFEST, log_name};
 use crate::sweep::judge::admission::{Decision, History};
 use crate::sweep::judge::assess::Assessor;
 use crate::util::{files, interrupt};
@@ -47,6 +45,7 @@ pub const KEPT: &str =
     "the samples so far are kept; if the disk is full, free some space and add --resume";
 
 pub struct Sweep {
+    settings: Settings,
     pub setup: Setup,
     prompts: Prompts,
     pub writer: Writer,
@@ -74,7 +73,7 @@ impl Sweep {
         // One archive has one budget, whatever is available now.
         setup.runner.budget_bytes = archive.manifest.budget_bytes;
         setup.runner.manifest_sha256 = Some(files::sha256_of_file(&out.join(MANIFEST))?);
-        Ok(Self { setup, prompts, writer, archive })
+        Ok(Self { settings: settings.clone(), setup, prompts, writer, archive })
     }
 
     /// Runs every slot that has no sample yet, until Ctrl-C.
@@ -109,10 +108,27 @@ impl Sweep {
                 return Err(error.context(KEPT));
             }
             history.add(&sample);
-            progress.finished(&sample);
+            let all = self.archive.samples.iter().chain([&sample]);
+            progress.finished(&sample, progress::remaining(&manifest, all));
             self.archive.samples.push(sample);
         }
-        self.trace_cells(&manifest, progress)
+        self.trace_cells(&manifest, progress)?;
+        self.run_in_f32(progress)
+    }
+
+    fn run_in_f32(&mut self, progress: &Progress) -> Result<()> {
+        let (manifest, folder) = (&self.archive.manifest, self.archive.folder.join(IN_F32));
+        if !manifest.holds_f32() || self.archive.is_complete() || interrupt::requested() {
+            return Ok(());
+        }
+        let settings = in_f32::settings(&self.settings, &self.setup, &manifest.plan.f32_tokens);
+        let mut sweep = match Self::open(&settings, &[], &folder, folder.join(MANIFEST).exists()) {
+            Err(_) if interrupt::requested() => return Ok(()),
+            opened => opened.context("cannot compare the outputs in f32")?,
+        };
+        let ran = sweep.run(&progress.then("Comparing the outputs in f32", &sweep.archive)?);
+        self.archive.in_f32 = Some(Box::new(sweep.archive));
+        ran
     }
 
     fn trace_cells(&mut self, manifest: &Manifest, progress: &Progress) -> Result<()> {

@@ -6,8 +6,8 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use super::arm::ArmSettings;
-use super::placeholders;
 use crate::archive::key::{self, CONCURRENCY, GENERATE, Parameters};
+use crate::engines::placeholders;
 use crate::util::{limits, units};
 
 /// The values of each parameter.

@@ -70,6 +70,7 @@ pub fn plan(
         });
     }
     Ok(Plan {
+        f32_tokens: super::in_f32::lengths(settings, setup, &tokens),
         tokens,
         reps: settings.reps.unwrap_or(DEFAULT_REPS),
         generate: settings.generate.unwrap_or(DEFAULT_GENERATE),

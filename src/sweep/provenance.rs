@@ -1,8 +1,5 @@
 //! Which bytes an arm runs, and where they came from.
 
-use std::fs::File;
-use std::io::Read;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Component, Path};
 
 use anyhow::Result;
@@ -10,11 +7,10 @@ use anyhow::Result;
 use super::arm::ReadyArm;
 use super::runner::SampleRunner;
 use crate::archive::manifest::{ArmFacts, Checkout, LibraryCopy, Program};
+use crate::engines::revision::working_tree::is_script;
 use crate::util::files;
 use crate::util::git::Repository;
 
-const SCRIPT_EXTENSIONS: [&str; 11] =
-    ["py", "sh", "bash", "zsh", "js", "mjs", "ts", "rb", "pl", "lua", "jl"];
 /// How the folders start into which build tools put a repository's own programs.
 const BUILD_FOLDERS: [&str; 9] =
     ["target", "build", ".build", "_build", "cmake-build", "bazel-", "zig-out", "dist", "out"];
@@ -58,6 +54,7 @@ pub fn of(arm: &ReadyArm, runner: &SampleRunner) -> Result<ArmFacts> {
         programs,
         revision: arm.facts.revision.clone().map(|mut revision| {
             revision.build.iter_mut().for_each(|word| *word = scrubber.text(word));
+            revision.subject = revision.subject.map(|it| scrubber.secrets_and_paths(&it));
             revision
         }),
         library: arm
@@ -68,19 +65,6 @@ pub fn of(arm: &ReadyArm, runner: &SampleRunner) -> Result<ArmFacts> {
         remarks: arm.facts.remarks.iter().map(|remark| scrubber.text(remark)).collect(),
         ..arm.facts.clone()
     })
-}
-
-pub fn is_script(path: &Path) -> bool {
-    let Some(metadata) = path.metadata().ok().filter(|metadata| metadata.is_file()) else {
-        return false;
-    };
-    let mut start = [0; 2];
-    metadata.permissions().mode() & 0o111 != 0
-        || path
-            .extension()
-            .is_some_and(|it| SCRIPT_EXTENSIONS.iter().any(|known| it.eq_ignore_ascii_case(known)))
-        || (File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok()
-            && start == *b"#!")
 }
 
 /// The commit of the repository that tracks `file` or built it. One that merely lies around it, as

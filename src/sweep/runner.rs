@@ -9,12 +9,12 @@ use regex::Regex;
 use tempfile::TempDir;
 
 use super::arm::ReadyArm;
-use super::placeholders::{self, Values};
 use super::scrub::Scrubber;
 use crate::archive::key::Slot;
 use crate::archive::log::{Ending, Log, Run, Stream};
 use crate::archive::plan::{Api, ArmPlan, Server};
 use crate::archive::protocol::ids_sha256;
+use crate::engines::placeholders::{self, Values};
 use crate::engines::{Place, Variables, builtin};
 use crate::model::prompt::Prompt;
 use crate::process::launch::Launch;

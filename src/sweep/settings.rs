@@ -43,6 +43,10 @@ pub struct Settings {
     pub shard: Option<(usize, usize)>,
     /// Where revisions are built, in place of the user's cache.
     pub checkouts: Option<PathBuf>,
+    /// For a sweep whose outputs prove nothing to anyone, or that is itself the check in f32.
+    pub skips_f32: bool,
+    /// The plan file without its comments and secrets.
+    pub plan_file: Option<String>,
 }
 
 impl Settings {
@@ -64,6 +68,26 @@ impl Settings {
             "--rev needs an arm that runs {{checkout}} and has no `rev` of its own"
         );
         open.into_iter().for_each(|revision| revision.name = Some(name.into()));
+        Ok(())
+    }
+
+    /// `rule` is a regular expression for every arm, or `N:` and one for the Nth.
+    pub fn add_marker(
+        &mut self,
+        rule: &str,
+        list: fn(&mut ArmPlan) -> &mut Vec<String>,
+    ) -> Result<()> {
+        let numbered =
+            rule.split_once(':').and_then(|(it, rest)| Some((it.parse::<usize>().ok()?, rest)));
+        let (pattern, count) = (numbered.map_or(rule, |it| it.1), self.arms.len());
+        regex::Regex::new(pattern)
+            .with_context(|| format!("`{pattern}` is not a regular expression"))?;
+        let chosen = numbered.map_or(1..=count, |(number, _)| number..=number);
+        ensure!(
+            *chosen.start() >= 1 && *chosen.end() <= count,
+            "`{rule}` names no arm: they are 1 to {count}"
+        );
+        chosen.for_each(|number| list(&mut self.arms[number - 1].plan).push(pattern.into()));
         Ok(())
     }
 
@@ -115,6 +139,8 @@ impl Settings {
             explain: self.explain || plan.explain,
             shard: self.shard,
             checkouts: self.checkouts,
+            skips_f32: self.skips_f32,
+            plan_file: plan.plan_file,
         })
     }
 }

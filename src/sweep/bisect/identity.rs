@@ -8,11 +8,11 @@ use serde_json::json;
 use walkdir::WalkDir;
 
 use crate::engines::Place;
+use crate::engines::revision::working_tree::Changes;
 use crate::model::source::Need;
 use crate::process::probe::host;
 use crate::sweep::arm::ArmSettings;
 use crate::sweep::settings::Settings;
-use crate::sweep::working_tree::Changes;
 use crate::util::files;
 use crate::util::git::Repository;
 

@@ -74,7 +74,12 @@ fn sweep(
         admission: Some(predicts),
         ..Settings::default()
     };
-    let mut sweep = Sweep::open(&settings, &[], &folder.path().join("archive"), false)?;
+    let mut sweep = Sweep::open(
+        &Settings { skips_f32: true, ..settings },
+        &[],
+        &folder.path().join("archive"),
+        false,
+    )?;
     sweep.run(&Progress::default())?;
     Ok((sweep, folder))
 }

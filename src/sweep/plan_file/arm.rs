@@ -12,9 +12,9 @@ use super::values::{self, Field, Source, Typed};
 use crate::archive::key::CONCURRENCY;
 use crate::archive::plan::{Api, ArmPlan, Assertions, Class, Runner, Server};
 use crate::engines::Arm;
+use crate::engines::revision::RevisionSettings;
 use crate::sweep::arm::ArmSettings;
 use crate::sweep::parameters;
-use crate::sweep::revision::RevisionSettings;
 use crate::util::spelling::{position, suggestion};
 use crate::util::{limits, units};
 
@@ -154,7 +154,12 @@ pub fn read(source: &Source, spanned: &Spanned<ArmFile>) -> Result<ArmSettings> 
         "{place}: a server must be given {{port}}, in its arguments or `env`"
     );
     let uses_a_checkout = arm.placeholders().contains("checkout");
-    if file.rev.is_some() || file.build.is_some() || uses_a_checkout {
+    if let (Some(spec), Some(name), None, false) =
+        (&mut arm.spec, &file.rev, &file.build, uses_a_checkout)
+    {
+        spec.add("rev", &source.value(name, |text| Ok(text.to_owned()))?);
+        arm.check_spec().with_context(|| source.place(name.span()))?;
+    } else if file.rev.is_some() || file.build.is_some() || uses_a_checkout {
         ensure!(
             uses_a_checkout,
             "{place}: this arm would not run its revision: write {{checkout}} in its command or `env`"

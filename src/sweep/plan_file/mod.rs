@@ -10,7 +10,9 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Deserialize;
 use toml::{Spanned, Value};
 
+use super::arm::ArmSettings;
 use super::parameters::{self, Axes};
+use super::scrub::Scrubber;
 use super::settings::{PromptSettings, Settings};
 use crate::engines::Shared;
 use crate::engines::builtin::Tuning;
@@ -77,7 +79,9 @@ pub fn read(path: &Path, flags: &Axes) -> Result<Settings> {
     source.parameters = parameters.keys().chain(flags.keys()).cloned().collect();
     let prompts =
         plan.prompt.iter().enumerate().map(|(index, it)| prompt(&source, folder, index, it));
+    let arms: Vec<_> = plan.arm.iter().map(|it| arm::read(&source, it)).collect::<Result<_>>()?;
     Ok(Settings {
+        plan_file: Some(publishable(&source.text, &arms)?),
         base: folder.to_owned(),
         model: plan.model.map(|model| ModelRef::parse_in(folder, &model)),
         tokens: source.field(&plan.tokens, units::parse_lengths)?,
@@ -103,10 +107,19 @@ pub fn read(path: &Path, flags: &Axes) -> Result<Settings> {
             ..Shared::default()
         },
         parameters,
-        arms: plan.arm.iter().map(|it| arm::read(&source, it)).collect::<Result<_>>()?,
+        arms,
         prompts: prompts.collect::<Result<_>>()?,
         ..Settings::default()
     })
+}
+
+/// Comments are dropped, since nothing tells what in them is a secret.
+fn publishable(text: &str, arms: &[ArmSettings]) -> Result<String> {
+    let scrubber = Scrubber::new(&arms.iter().map(|it| it.plan.clone()).collect::<Vec<_>>())?;
+    let mut plan = scrubber.field("", &toml::from_str(text)?);
+    let listed = plan.get_mut("arm").and_then(|it| it.as_array_mut()).into_iter().flatten();
+    listed.filter_map(|it| it.as_object_mut()).for_each(|it| drop(it.remove("api_key")));
+    Ok(toml::to_string(&plan)?)
 }
 
 /// Turns serde's list of expected fields into the nearest one.

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Deserializer};
 use toml::{Spanned, Value};
 
-use crate::sweep::placeholders;
+use crate::engines::placeholders;
 use crate::util::spelling::suggestion;
 
 /// A value as it would be typed after a flag.
