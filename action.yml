@@ -7,6 +7,9 @@ inputs:
   fail-above:
     description: How far memory may rise.
     default: 5%
+  max-reps:
+    description: The most samples of a cell, where a result that is not settled is measured again.
+    default: "15"
   base:
     description: The commit to compare against.
     default: ${{ github.event.pull_request.base.sha || github.event.merge_group.base_sha || github.event.before }}
@@ -35,6 +38,7 @@ runs:
       env:
         PLAN: ${{ inputs.plan }}
         FAIL_ABOVE: ${{ inputs.fail-above }}
+        MAX_REPS: ${{ inputs.max-reps }}
         BASE: ${{ inputs.base }}
         HEAD: ${{ inputs.head }}
         OUT: ${{ runner.temp }}/ssd-bench-archives

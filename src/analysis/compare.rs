@@ -11,10 +11,13 @@ use super::retention::RetentionClass;
 use super::stats::Spread;
 use super::{Summary, Verdict, circumstances, failures, warnings, work};
 use crate::archive::Archive;
+use crate::archive::builtin::Dtype;
 use crate::archive::manifest::Manifest;
 use crate::archive::plan::{ArmPlan, Class};
 use crate::archive::sample::Status;
 use crate::util::units::{counted, signed_size};
+
+const WHOLE_PEAK: &str = "the whole process's peak";
 
 pub struct Side<'a> {
     pub archive: &'a Archive,
@@ -127,12 +130,41 @@ impl<'a> Comparison<'a> {
         if comparison.pairs.iter().all(|pair| pair.memory.is_none()) {
             comparison.regressions.push("No cell could be compared, so nothing is shown.".into());
         }
+        comparison.add_outputs_in_f32(old, new);
         comparison.add_own_verdicts(&old.summary, &new.summary);
         if fail_above.is_some() {
             comparison.verdict =
                 Verdict::from_reasons(&comparison.regressions, &comparison.unsettled);
         }
         comparison
+    }
+
+    fn add_outputs_in_f32(&mut self, old: &Side, new: &Side) {
+        let mut has_compared = false;
+        for before in &old.summary.in_f32 {
+            let after =
+                new.summary.in_f32.iter().find(|it| it.key == before.key).and_then(Cell::first);
+            let sides = (
+                old.archive.in_f32.as_deref().zip(before.first()),
+                new.archive.in_f32.as_deref().zip(after),
+            );
+            let (Some(first), Some(second)) = sides else { continue };
+            let agreement = compare_archived(first, second);
+            has_compared = true;
+            if agreement.result == Likeness::Differs {
+                let detail = agreement.detail.unwrap_or_default();
+                self.regressions
+                    .push(format!("{}: in f32, the output changed: {detail}.", before.key));
+            }
+        }
+        let is_half = |pair: &Pair| {
+            pair.output.is_some() && pair.old.first().and_then(|it| it.dtype) > Some(Dtype::F32)
+        };
+        if !has_compared && self.pairs.iter().any(is_half) {
+            self.warnings.push(
+                "The outputs were compared only in half precision, whose tolerance can hide a broken scan.".into(),
+            );
+        }
     }
 
     fn add_own_verdicts(&mut self, old: &Summary, new: &Summary) {
@@ -215,13 +247,21 @@ impl<'a> Comparison<'a> {
     /// Returns the regressions, and notes what is left open.
     fn rises(&mut self, before: &Cell, after: &Cell, allowed: f64) -> Vec<String> {
         let (key, mut problems) = (&before.key, Vec::new());
+        let is_past =
+            |it| gate::judge(&before.values(it), &after.values(it), allowed) == Rise::Past;
         let mut held: Vec<_> =
             figures::ALL.iter().filter_map(|figure| Some((figure, figure.gated?))).collect();
         if !have_like_loads(before, after) {
             held.retain(|(figure, _)| figure.key == DEVICE_PEAK.key);
             held.push((&PROCESS_PEAK, "memory"));
         }
-        for (figure, name) in held {
+        let open_before = self.unsettled.len();
+        for (figure, name) in held.into_iter().chain([(&PROCESS_PEAK, WHOLE_PEAK)]) {
+            // The whole peak follows its parts, so it is named only where they do not explain it.
+            let is_open = self.unsettled.len() > open_before;
+            if name == WHOLE_PEAK && (!problems.is_empty() || (is_open && !is_past(figure))) {
+                continue;
+            }
             let Some(from) = before.figure(figure) else { continue };
             let Some(to) = after.figure(figure) else {
                 problems.push(format!("{name} is no longer measured"));
@@ -247,7 +287,7 @@ impl<'a> Comparison<'a> {
                     self.reps_to_settle = self.reps_to_settle.max(Some(reps));
                     let reps = reps.max(before.samples.max(after.samples) + 1);
                     self.unsettled.push(format!(
-                        "{key}: {name} went from {} to {}, and the scatter leaves open whether that passes the threshold. \
+                        "{key}: {name} went from {} to {}, and the scatter or an odd sample leaves open whether that passes the threshold. \
                          About {} on each side would settle it: sweep both with --reps {reps}.",
                         from.show(),
                         to.show(),
@@ -261,11 +301,6 @@ impl<'a> Comparison<'a> {
                 warnings::odd_sample(cell).map(|odd| format!("{key}: in the {age} sweep, {odd}.")),
             );
         }
-        let at_exit = warnings::rise_at_exit(after)
-            .filter(|rise| *rise > (1.0 + allowed) * warnings::rise_at_exit(before).unwrap_or(0.0));
-        self.warnings.extend(at_exit.map(|rise| {
-            format!("{key}: the process now rises by {} after its last phase, which the gate does not hold.", signed_size(rise))
-        }));
         self.unsettled.extend(failures::of_replies(after));
         problems
     }

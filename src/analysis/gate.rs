@@ -27,7 +27,21 @@ pub enum Rise {
 /// `share` is the rise that is allowed: 0.05 for 5%. Each side has at least one sample, in bytes.
 pub fn judge(old: &[f64], new: &[f64], share: f64) -> Rise {
     let allowed = (share * median(old.iter().copied()).unwrap_or(0.0)).max(RESOLUTION);
-    let (old, new) = (steady(old, new, allowed), steady(new, old, allowed));
+    let highest = |it: &[f64]| it.iter().copied().fold(0.0, f64::max);
+    let (steady_old, steady_new) = (steady(old, new, allowed), steady(new, old, allowed));
+    // It may be the host's doing, or a rise that comes only now and then.
+    let has_a_lone_high =
+        highest(new) > highest(&steady_new) && highest(new) > highest(old) + 2.0 * allowed;
+    match of_steady_samples(steady_old, steady_new, allowed) {
+        Rise::Within if has_a_lone_high => {
+            Rise::NotSettled { reps: (2 * new.len()).min(limits::REPS) }
+        }
+        rise => rise,
+    }
+}
+
+/// Each side is in rising order.
+fn of_steady_samples(old: Vec<f64>, new: Vec<f64>, allowed: f64) -> Rise {
     let (lowest, highest) = (|it: &[f64]| it[0], |it: &[f64]| it[it.len() - 1]);
     let rise = mean(&new) - mean(&old);
     let freedom = old.len() + new.len() - 2;
@@ -128,9 +142,17 @@ mod tests {
     }
 
     #[test]
-    fn quiet_samples_settle_it_despite_an_odd_one() {
-        assert!(share_judged(Rise::Within, 0.005, 0.0) > 0.95);
+    fn quiet_samples_settle_it_unless_the_new_side_alone_has_a_high_one() {
         assert!(share_judged(Rise::Past, 0.005, 0.1) > 0.95);
+        let of = |old: f64, new: f64| {
+            judge(
+                &[100.0, 100.0, old].map(|it| it * MIB),
+                &[100.0, 100.0, new].map(|it| it * MIB),
+                0.05,
+            )
+        };
+        assert_eq!([of(400.0, 100.0), of(100.0, 30.0), of(400.0, 400.0)], [Rise::Within; 3]);
+        assert_eq!(of(100.0, 400.0), Rise::NotSettled { reps: 6 });
     }
 
     #[test]

@@ -13,6 +13,8 @@ const LEAST_STEP: f64 = (128 << 10) as f64;
 /// The most times that an allocator is taken to keep a request's freed memory, as glibc does once
 /// for each of its arenas.
 const MOST_KEPT_WORKSPACES: usize = 4;
+/// The size of one of glibc's arenas.
+const ARENA_BYTES: f64 = (64 << 20) as f64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -57,6 +59,10 @@ impl Retention {
             all.push(Retention { requests: serving.answered, ..retention });
         }
         all.sort_by_key(|it| (it.class, it.bytes_per_request as u64, it.plateau_bytes));
+        // A leak is in every sample, and an allocator's jumps are in some.
+        if 2 * all.iter().filter(|it| it.class == RetentionClass::Flat).count() > all.len() {
+            all.retain(|it| it.class != RetentionClass::NotSettled);
+        }
         let mut retention = all.pop()?;
         if retention.class == RetentionClass::Growing {
             let more = (budget_bytes as f64 - peak_bytes).max(0.0) / retention.bytes_per_request;
@@ -72,6 +78,25 @@ fn classify(points: Vec<Point>, workspace: f64) -> Option<Retention> {
     if points.len() < FEWEST_READINGS {
         return None;
     }
+    let steady = without_a_lone_jump(&points, workspace).and_then(|it| of_readings(it, workspace));
+    match steady.filter(|it| it.class == RetentionClass::Flat) {
+        Some(flat) => Some(Retention { points, ..flat }),
+        None => of_readings(points, workspace),
+    }
+}
+
+/// When two threads first overlap, glibc opens another arena, which keeps a request's memory.
+fn without_a_lone_jump(points: &[Point], workspace: f64) -> Option<Vec<Point>> {
+    let (index, jump) = steps(points).enumerate().skip(1).max_by(|a, b| a.1.total_cmp(&b.1))?;
+    let lowered = |(at, &(request, bytes)): (usize, &Point)| {
+        (request, if at > index { bytes - jump } else { bytes })
+    };
+    let is_lone = steps(points).skip(1).filter(|it| *it > jump / 2.0).count() == 1;
+    (is_lone && jump <= ARENA_BYTES.max(1.15 * workspace))
+        .then(|| points.iter().enumerate().map(lowered).collect())
+}
+
+fn of_readings(points: Vec<Point>, workspace: f64) -> Option<Retention> {
     let scatter = scatter(&points)?;
     let level = median(last_part(&points, 8).iter().map(|point| point.1))?;
     let rise = level - points[0].1;
@@ -233,6 +258,16 @@ mod tests {
     }
 
     #[test]
+    fn one_late_jump_leaves_a_steady_server_flat() {
+        for (at, mib) in
+            (3..70).flat_map(|at| [3.0, 8.0, 16.0, 32.0].map(|mib| (f64::from(at), mib)))
+        {
+            let jumped = classed(70, |request| 27.0 + if request > at { mib } else { 0.0 });
+            assert_eq!(jumped.class, RetentionClass::Flat, "{at} {mib}");
+        }
+    }
+
+    #[test]
     fn noise_alone_is_not_called_a_leak() {
         let mut rng = fastrand::Rng::with_seed(0);
         for _ in 0..2000 {
@@ -274,7 +309,7 @@ mod tests {
             |request| 16.0 * (request / 15.0).floor(),
             |request| 300.0 * request.min(5.0) + 4.0 * (request / 11.0).floor(),
             |request| (request as usize).next_power_of_two() as f64,
-            |request| if request > 25.0 { 9.0 } else { 1.0 },
+            |request| if request > 25.0 { 90.0 } else { 1.0 },
         ];
         for (keeper, requests) in
             keepers.into_iter().flat_map(|it| (30..=64).map(move |requests| (it, requests)))

@@ -21,7 +21,7 @@ pub struct Args {
     old: PathBuf,
     /// The archive to compare with it
     new: PathBuf,
-    /// Exit 1 if the work's or the load's memory rose by more than this, a growth class got worse, a
+    /// Exit 1 if the work's, the load's or the whole process's memory rose by more than this, a growth class got worse, a
     /// cell no longer runs, an output changed or a server began to grow, or if the samples do not settle that
     #[arg(long, value_name = "PERCENT", value_parser = parse_percent)]
     fail_above: Option<f64>,

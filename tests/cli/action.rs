@@ -74,3 +74,18 @@ fn the_first_step_unpacks_an_archive_and_builds_nothing() {
     let absent = [("INSTALL", "$(touch ran).whl"), ("RUNNER_TEMP", "other")];
     step(&desk, "install", &absent).exits(2).says(&["cannot get $(touch ran).whl"]);
 }
+
+#[test]
+fn a_result_that_is_not_settled_is_measured_again_with_more_samples() {
+    let desk = repository(&format!("[[arm]]\nname = 'engine'\n{ARM}"));
+    // The head's first sample alone is high.
+    let once =
+        "'if grep -q odd \"$0\" && mkdir once; then m=200; else m=50; fi; exec ./fixture touch=$m'";
+    desk.write("plan.toml", format!("tokens = [4]\n[[arm]]\nname = 'a'\ncommand = ['sh', '-c', {once}, '{{checkout}}/steps']"));
+    let [base, head] = ["even", "odd"].map(|steps| commit(&desk, steps));
+    step(&desk, "gate", &[("BASE", &base), ("HEAD", &head)])
+        .exits(0)
+        .says(&["again with --reps=6"]);
+    std::fs::remove_dir(desk.path("once")).unwrap();
+    step(&desk, "gate", &[("BASE", &base), ("HEAD", &head), ("MAX_REPS", "3")]).exits(1);
+}

@@ -56,14 +56,14 @@ fn of_samples(old: &str, new: &str) -> Ran {
 }
 
 #[test]
-fn one_odd_sample_neither_hides_a_rise_nor_raises_an_alarm() {
+fn one_odd_sample_hides_no_rise_and_a_high_new_one_is_not_settled() {
     of_samples("50", "100,100,200")
         .exits(1)
         .says(&["memory rose by", "new sweep, one sample is odd"]);
     of_samples("50,200,50", "60")
         .exits(1)
         .says(&["memory rose by", "old sweep, one sample is odd"]);
-    of_samples("50", "50,50,200").exits(0).says(&["one sample is odd"]);
+    of_samples("50", "50,50,200").exits(1).says(&["one sample is odd", "5%: not settled."]);
     of_samples("10,50,50", "50").exits(0).says(&["one sample is odd"]);
 }
 

@@ -86,3 +86,24 @@ fn a_peak_below_its_own_timeline_fails_the_audit() {
     desk.run("report out").exits(0);
     desk.run("audit out").exits(1).says(&["lower than its own timeline", "mismatches: 1."]);
 }
+
+#[test]
+fn a_rise_after_the_last_phase_fails_the_gate() {
+    let desk = Desk::new();
+    for (out, at_exit) in [("old", "touch=5"), ("new", "touch=200")] {
+        let steps = [
+            "touch=30",
+            "phase=load",
+            "touch=40",
+            "phase=prefill",
+            "phase=decode",
+            "free",
+            at_exit,
+        ];
+        desk.write("plan.toml", arm("command", "a", &steps));
+        desk.run(&format!("sweep plan.toml --tokens 1 --out {out}")).exits(0);
+    }
+    desk.run("compare old new --fail-above 5%")
+        .exits(1)
+        .says(&["the whole process's peak rose by"]);
+}
