@@ -23,19 +23,26 @@ use clap::{CommandFactory, Parser, Subcommand};
 use crate::analysis::Verdict;
 use output::print;
 
-/// Measure, archive and audit what prefill costs in memory
+const ABOUT: &str = "\
+ssd-bench proves what prefill costs in memory.
+
+  How much memory does prefill take, and what did my change save?  sweep, explain, compare
+  Is it still correct?                                             verify
+  Will it fit?                                                     estimate, fit";
+
 #[derive(Parser)]
 #[command(
     name = "ssd-bench",
     version,
+    about = ABOUT,
     after_help = "\
 Examples:
-  ssd-bench fit --model qwen3.5-27b --bits 4 --machine m4-pro-48gb --tokens 128k
   ssd-bench sweep
-  ssd-bench sweep --model org/name --tokens 1k..8k:1k
-  ssd-bench sweep plan.toml
+  ssd-bench sweep --model org/name --arms mlx-lm:rev=main,mlx-lm:rev=. --tokens 1k,2k,4k
   ssd-bench explain --model org/name --arms transformers --tokens 1k,2k,4k
+  ssd-bench verify --arms mlx-lm
   ssd-bench estimate --model nemotron-3-nano-30b-a3b --bits 4 --budget 48GiB
+  ssd-bench fit --model qwen3.5-27b --bits 4 --machine m4-pro-48gb --tokens 128k
 
 Exit status: 0 success, 1 a check failed, 2 bad usage or input."
 )]
@@ -46,17 +53,17 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    Fit(fit::Args),
     Sweep(sweep::Args),
-    Prefill(prefill::Args),
+    Explain(explain::Args),
+    Compare(compare::Args),
     Verify(verify::Args),
     Estimate(estimate::Args),
-    Explain(explain::Args),
+    Fit(fit::Args),
+    Prefill(prefill::Args),
     Machines(machines::Args),
     Synth(synth::Args),
     Report(report::Args),
     Audit(audit::Args),
-    Compare(compare::Args),
     Bisect(bisect::Args),
     Merge(merge::Args),
     Doctor(doctor::Args),

@@ -4,7 +4,9 @@ use super::chart::axis::{Scale, Unit};
 use super::chart::{Chart, Point, Series, Style};
 use super::document::{ABSENT, Block, Document, Table, or_absent, size_unless_zero};
 use super::plots::TOKENS;
-use crate::analysis::buffers::{Difference, ExplainedCell, Explanation, HeldBuffer, Takeover};
+use crate::analysis::buffers::{
+    Difference, ExplainedCell, Explanation, HeldBuffer, Takeover, Untraced,
+};
 use crate::archive::trace::{Source, Trace};
 use crate::util::units::{self, count, counted, listed, percent, signed_size, size};
 
@@ -29,7 +31,18 @@ pub fn add(document: &mut Document, explanation: &Explanation, synthetic: bool) 
     charts.retain(Chart::has_data);
     charts.iter_mut().for_each(|chart| chart.label_synthetic(synthetic));
     document.blocks.extend(charts.into_iter().map(Block::Chart));
-    let untraced = explanation.untraced.iter().map(|it| format!("{}: {}", it.key, it.reason));
+    let is_first = |(index, it): &(usize, &Untraced)| {
+        explanation.untraced[..*index].iter().all(|earlier| earlier.reason != it.reason)
+    };
+    let untraced = explanation.untraced.iter().enumerate().filter(is_first).map(|(_, first)| {
+        let others = explanation.untraced.iter().filter(|it| it.reason == first.reason).count() - 1;
+        let others = if others == 0 {
+            String::new()
+        } else {
+            format!(" and {}", counted(others, "other cell"))
+        };
+        format!("{}{others}: {}", first.key, first.reason)
+    });
     document.section("Not traced", [Block::List(untraced.collect())]);
     document.section("How it was traced", [Block::List(explanation.methods.clone())]);
 }

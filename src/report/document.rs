@@ -15,9 +15,11 @@ pub enum Block {
     List(Vec<String>),
     Table(Table),
     Chart(Chart),
-    /// On a wide page, what follows it stands beside it.
+    /// Drawn large.
     LeadChart(Chart),
     Code(String),
+    /// From here on, each heading's section is folded away until a reader opens it.
+    Fold,
 }
 
 pub struct Document {
@@ -96,6 +98,7 @@ impl Document {
                 | Block::Strong(text)
                 | Block::Code(text) => texts.push(text),
                 Block::List(items) => texts.extend(items),
+                Block::Fold => {}
                 Block::Table(table) => {
                     texts.extend(table.rows.iter_mut().flatten().chain(&mut table.headers))
                 }

@@ -14,6 +14,7 @@ pub fn render(document: &Document) -> Result<String> {
             Block::Strong(text) => context!(kind => "strong", text),
             Block::Note(text) => context!(kind => "note", text),
             Block::Code(text) => context!(kind => "code", text),
+            Block::Fold => context!(kind => "fold"),
             Block::List(items) => context!(kind => "list", items),
             Block::Table(table) => context!(kind => "table", table),
             Block::Chart(chart) | Block::LeadChart(chart) => {

@@ -3,7 +3,18 @@
 use super::document::{Block, Document, Table, lines_as_text, one_line};
 
 pub fn render(document: &Document) -> String {
+    let (mut is_folded, mut closing) = (false, "");
     let blocks = document.blocks.iter().map(|block| match block {
+        Block::Fold => {
+            is_folded = true;
+            String::new()
+        }
+        Block::Heading(text) if is_folded => {
+            let earlier = std::mem::replace(&mut closing, "</details>\n");
+            let text =
+                one_line(text).replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
+            format!("{earlier}<details><summary>{}</summary>", text.replace('@', "@&#8203;"))
+        }
         Block::Heading(text) => format!("## {}", escape(text)),
         Block::Subtitle(text) | Block::Paragraph(text) | Block::Note(text) => escape(text),
         Block::Strong(text) => format!("**{}**", escape(text)),
@@ -20,7 +31,9 @@ pub fn render(document: &Document) -> String {
             format!("{fence}sh\n{}\n{fence}", lines_as_text(text))
         }
     });
-    format!("# {}\n\n{}\n", escape(&document.title), blocks.collect::<Vec<_>>().join("\n\n"))
+    let mut blocks: Vec<_> = blocks.filter(|it| !it.is_empty()).collect();
+    blocks.extend((!closing.is_empty()).then(|| closing.trim().into()));
+    format!("# {}\n\n{}\n", escape(&document.title), blocks.join("\n\n"))
 }
 
 fn table(table: &Table) -> String {

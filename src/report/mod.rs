@@ -11,6 +11,7 @@ pub mod export;
 pub mod fit;
 pub mod html;
 pub mod markdown;
+mod markers;
 mod method;
 mod overview;
 pub mod plots;
@@ -20,11 +21,14 @@ pub mod terminal;
 use anyhow::Result;
 
 use crate::analysis::{Summary, Verdict};
-use crate::archive::manifest::Manifest;
+use crate::archive::manifest::{Manifest, shell_line};
 use crate::archive::writer::Lock;
 use crate::archive::{SUMMARY, checksums};
-use crate::util::files;
+use crate::util::{files, units};
 use document::{Block, Document};
+
+const PLAN: &str = "plan.toml";
+const RECIPE: &str = "synthetic-model.json";
 
 /// File names and their contents.
 pub type Rendered = Vec<(String, String)>;
@@ -34,6 +38,9 @@ pub fn render(manifest: &Manifest, summary: &Summary) -> Result<Rendered> {
         (SUMMARY.into(), serde_json::to_string_pretty(summary)? + "\n"),
         (csv::FILE.into(), csv::render(summary)?),
     ];
+    rendered.extend(manifest.plan_file.clone().map(|text| (PLAN.into(), text)));
+    let recipe = manifest.model.as_ref().and_then(|it| it.recipe.as_ref());
+    rendered.extend(recipe.map(|(config, _)| (RECIPE.into(), format!("{config}\n"))));
     rendered.extend(render_document(&document(manifest, summary), "report")?);
     Ok(rendered)
 }
@@ -69,17 +76,29 @@ fn document(manifest: &Manifest, summary: &Summary) -> Document {
         _ => "Prefill memory".into(),
     };
     let mut charts = plots::all(manifest, summary).into_iter();
-    let mut blocks = vec![
+    let (failures, not_measured) = overview::problems(summary);
+    let mut blocks: Vec<_> =
+        overview::commits(manifest).map(Block::Paragraph).into_iter().collect();
+    blocks.extend([
         Block::Subtitle(summary.setting.clone()),
         Block::Paragraph(summary.finding.clone()),
         Block::Strong(verdict_line(summary.verdict)),
-    ];
-    blocks.extend((!summary.failures.is_empty()).then(|| Block::List(summary.failures.clone())));
+    ]);
+    blocks.extend((!failures.is_empty()).then_some(Block::List(failures)));
+    blocks.extend(overview::table(manifest, summary).map(Block::Table));
+    blocks.extend(overview::other_growth(manifest, summary).map(Block::Note));
     blocks.extend(charts.next().map(Block::LeadChart));
-    blocks.extend(overview::blocks(manifest, summary));
 
     let mut document = Document { title, blocks };
-    document.section("Read this first", [Block::List(summary.warnings.clone())]);
+    document.section("Markers", [Block::List(markers::lines(manifest, summary))]);
+    document
+        .section("How the outputs were checked", [Block::Paragraph(summary.output_check.clone())]);
+    document.section("To repeat this sweep", [Block::Code(commands(manifest))]);
+    document.blocks.push(Block::Fold);
+    let warnings = units::counted(summary.warnings.len(), "warning");
+    document.section(&warnings, [Block::List(summary.warnings.clone())]);
+    document
+        .section("What this sweep does not show", [Block::List(overview::gaps(manifest, summary))]);
     document.section("Memory: medians of fresh processes", [Block::Table(tables::memory(summary))]);
     add_buffers(&mut document, summary);
     document.section("Parameters", [Block::List(tables::parameters(summary))]);
@@ -89,11 +108,22 @@ fn document(manifest: &Manifest, summary: &Summary) -> Document {
     document.section("More plots", charts.map(Block::Chart));
     document.section("Outputs on real prompts", [Block::Table(tables::prompts(summary))]);
     document.section("Load, peak, prediction and speed", [Block::Table(tables::details(summary))]);
-    document.section("Cells that were not measured", [Block::List(tables::not_measured(summary))]);
+    document.section("Cells that were not measured", [Block::List(not_measured)]);
     document.section("What ran", [Block::List(method::setup(manifest, summary))]);
     document.section("What the figures mean", [Block::List(method::meanings(manifest))]);
-    document.section("To repeat this sweep", [Block::Code(manifest.command_line())]);
     document
+}
+
+/// The sweep's own, after that which makes its synthetic model.
+fn commands(manifest: &Manifest) -> String {
+    let synth = manifest.model.as_ref().and_then(|model| {
+        let seed = model.recipe.as_ref()?.1.to_string();
+        Some(
+            shell_line(&["ssd-bench", "synth", RECIPE, "--seed", &seed, "--out", &model.name])
+                + "\n",
+        )
+    });
+    synth.unwrap_or_default() + &manifest.command_line()
 }
 
 fn add_buffers(document: &mut Document, summary: &Summary) {
@@ -107,18 +137,18 @@ pub fn for_terminal(manifest: &Manifest, summary: &Summary) -> String {
     let mut document =
         Document { title: String::new(), blocks: vec![Block::Table(tables::memory(summary))] };
     document.blocks.extend(overview::table(manifest, summary).map(Block::Table));
-    let mut not_measured = tables::not_measured(summary);
-    not_measured.retain(|line| !summary.failures.contains(line));
+    let (failures, not_measured) = overview::problems(summary);
     add_buffers(&mut document, summary);
     document.section("Parameters", [Block::List(tables::parameters(summary))]);
     document.section("Memory kept over many requests", [Block::Table(tables::retention(summary))]);
     document.section("Outputs on real prompts", [Block::Table(tables::prompts(summary))]);
     document.section("Not measured", [Block::List(not_measured)]);
     document.section("Warnings", [Block::List(summary.warnings.clone())]);
-    document.section("Failures", [Block::List(summary.failures.clone())]);
+    document.section("Failures", [Block::List(failures)]);
     document.blocks.extend([
         Block::Subtitle(summary.setting.clone()),
         Block::Paragraph(summary.finding.clone()),
+        Block::Paragraph(summary.output_check.clone()),
         Block::Strong(verdict_line(summary.verdict)),
     ]);
     terminal::render(&document.blocks)

@@ -1,16 +1,17 @@
-//! The rest of a report's first screen: a row for each arm, and what the sweep did not show.
+//! The opening of a report: the commits, the failures and a row for each arm.
 
-use super::document::{ABSENT, Block, Table, or_absent};
+use super::document::{ABSENT, Table, or_absent};
 use crate::analysis::Summary;
 use crate::analysis::cells::Cell;
 use crate::analysis::figures::{ABOVE, DEVICE_PEAK, Figure, PROCESS_PEAK, WORK_PEAK};
+use crate::analysis::finding::headline_cells;
 use crate::archive::manifest::Manifest;
 use crate::archive::plan::Class;
 use crate::archive::sample::Status;
+use crate::util::files;
 use crate::util::units::{count, listed};
 
 const MOST_COLUMNS: usize = 5;
-const MOST_GAPS: usize = 4;
 
 /// The figure that tells the arms apart best, of those that all measured cells have alike.
 pub fn main_figure(summary: &Summary) -> (&'static Figure, String) {
@@ -31,10 +32,81 @@ pub fn main_figure(summary: &Summary) -> (&'static Figure, String) {
     }
 }
 
-pub fn blocks(manifest: &Manifest, summary: &Summary) -> Vec<Block> {
-    let mut blocks: Vec<_> = table(manifest, summary).map(Block::Table).into_iter().collect();
-    blocks.push(Block::Note(format!("Not shown: {}.", gaps(manifest, summary).join("; "))));
-    blocks
+/// Which commit each arm ran, if any is a revision.
+pub fn commits(manifest: &Manifest) -> Option<String> {
+    let arms = manifest.plan.arms.iter().zip(&manifest.arms).filter_map(|(arm, facts)| {
+        let revision = facts.revision.as_ref()?;
+        let subject =
+            revision.subject.as_ref().map(|it| format!(" (\"{it}\")")).unwrap_or_default();
+        let changes = if revision.diff_sha256.as_ref().is_some_and(|it| *it != files::sha256("")) {
+            " with uncommitted changes"
+        } else {
+            ""
+        };
+        Some(format!("{} is commit {:.12}{subject}{changes}", arm.name, revision.commit))
+    });
+    let mut arms: Vec<_> = arms.collect();
+    arms.dedup();
+    (!arms.is_empty()).then(|| format!("{}.", listed(arms)))
+}
+
+/// The failures, and the cells that were not measured and are no failure. Cells with one cause share a line.
+pub fn problems(summary: &Summary) -> (Vec<String>, Vec<String>) {
+    // A reason is the same but for its figures.
+    let cause = |cell: &Cell| {
+        (cell.status, cell.reason.as_ref().map(|it| it.replace(char::is_numeric, "")))
+    };
+    let missing: Vec<_> = summary.all_cells().filter(|cell| cell.status != Status::Ok).collect();
+    let (mut failures, mut not_measured) = (summary.failures.clone(), Vec::new());
+    for (index, cell) in missing.iter().enumerate() {
+        let Some(place) = failures.iter().position(|it| *it == cell.explained()) else {
+            not_measured.push(cell.explained());
+            continue;
+        };
+        let alike = |cells: &[&Cell]| -> Vec<String> {
+            cells
+                .iter()
+                .filter(|it| cause(it) == cause(cell))
+                .map(|it| it.key.to_string())
+                .collect()
+        };
+        match (&alike(&missing[..index])[..], &alike(&missing[index + 1..])[..]) {
+            ([], []) => {}
+            ([], [only]) => failures[place] += &format!(" (and the same for {only})"),
+            ([], later) => {
+                failures[place] += &format!(" (and the same in {} more cells)", later.len())
+            }
+            _ => drop(failures.remove(place)),
+        }
+    }
+    (failures, not_measured)
+}
+
+/// Explains where an arm's other figures, or its prediction, grow faster than the table says.
+pub fn other_growth(manifest: &Manifest, summary: &Summary) -> Option<String> {
+    let faster = manifest.plan.arms.iter().enumerate().filter_map(|(index, arm)| {
+        let shown = summary.growth_of(index, main_figure(summary).0)?.class;
+        let is_faster = |class: &Class| *class > shown && *class != Class::TooFewPoints;
+        summary.growth.iter().filter(|it| it.arm_index == index).find_map(|growth| {
+            let predicted = growth
+                .predicted
+                .map(|it| it.class)
+                .filter(is_faster)
+                .map(|it| (it, "predicted to be "));
+            let (class, how) =
+                Some((growth.class, "")).filter(|it| is_faster(&it.0)).or(predicted)?;
+            Some(format!(
+                "the {} of {} is {how}{}",
+                growth.figure_label,
+                arm.label(),
+                class.words()
+            ))
+        })
+    });
+    let faster = listed(faster);
+    (!faster.is_empty()).then(|| {
+        format!("Each class is that of the table's figure, whose noise can hide a small faster term: {faster}.")
+    })
 }
 
 /// `None` if no cell was measured.
@@ -45,6 +117,8 @@ pub fn table(manifest: &Manifest, summary: &Summary) -> Option<Table> {
     let mut shown: Vec<_> = (0..MOST_COLUMNS)
         .map(|column| lengths[column * (lengths.len() - 1) / (MOST_COLUMNS - 1)])
         .collect();
+    shown.extend(headline_cells(&summary.cells).map(|(cell, _)| cell.key.tokens));
+    shown.sort_unstable();
     shown.dedup();
     let mut headers = vec![format!("{label}, by tokens")];
     headers.extend(shown.iter().map(|&tokens| format!(">{}", count(tokens))));
@@ -63,22 +137,12 @@ pub fn table(manifest: &Manifest, summary: &Summary) -> Option<Table> {
         row.push(or_absent(summary.longest_prompts[index].words(), |words| words));
         row
     });
-    Some(Table::new(&headers, rows))
+    Some(Table::new(&headers, rows).without_absent_columns())
 }
 
-fn gaps(manifest: &Manifest, summary: &Summary) -> Vec<String> {
+pub fn gaps(manifest: &Manifest, summary: &Summary) -> Vec<String> {
     let mut gaps = Vec::new();
     for (index, arm) in manifest.plan.arms.iter().enumerate() {
-        let missing: Vec<_> =
-            summary.cells_of(index).filter(|cell| cell.status != Status::Ok).collect();
-        if let Some(first) = missing.first() {
-            let others = if missing.len() > 1 {
-                format!(" and {} more", missing.len() - 1)
-            } else {
-                String::new()
-            };
-            gaps.push(format!("{}{others} ({})", first.key, first.status.words()));
-        }
         let unsettled = summary
             .growth_of(index, main_figure(summary).0)
             .filter(|it| it.class == Class::TooFewPoints);
@@ -91,10 +155,6 @@ fn gaps(manifest: &Manifest, summary: &Summary) -> Vec<String> {
                 arm.label()
             ));
         }
-    }
-    if gaps.len() > MOST_GAPS {
-        gaps.truncate(MOST_GAPS);
-        gaps.push("more of the same, listed below".into());
     }
     if manifest.plan.tokens.len() == 1 {
         gaps.push("growth with the prompt, which takes three lengths".into());

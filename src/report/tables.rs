@@ -115,10 +115,10 @@ pub fn memory(summary: &Summary) -> Table {
         ]
         .map(Into::into),
     );
+    let is_apart = summary.cells.iter().any(|it| it.values(&WORK_PEAK) != it.values(&PROCESS_PEAK));
     let rows = summary.cells.iter().map(|cell| {
         let mut row = vec![tokens(cell), cell.key.arm_label(), peak(cell)];
         row.extend(placed(Placement::Memory).map(|figure| median(cell, figure)));
-        let is_apart = cell.values(&WORK_PEAK) != cell.values(&PROCESS_PEAK);
         row.push(cell.show(&WORK_PEAK).filter(|_| is_apart).unwrap_or(ABSENT.into()));
         row.extend([above(cell, Basis::Weights), above(cell, Basis::MemoryAfterLoad)]);
         row.extend([against_baseline(cell), output(cell), markers(cell)]);
@@ -266,8 +266,4 @@ pub fn retention(summary: &Summary) -> Table {
 pub fn parameters(summary: &Summary) -> Vec<String> {
     let fastest = summary.fastest_settings.iter().map(|setting| setting.sentence());
     fastest.chain(summary.request_costs.iter().map(|cost| cost.sentence())).collect()
-}
-
-pub fn not_measured(summary: &Summary) -> Vec<String> {
-    summary.all_cells().filter(|cell| cell.status != Status::Ok).map(Cell::explained).collect()
 }

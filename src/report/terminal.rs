@@ -19,7 +19,7 @@ pub fn render(blocks: &[Block]) -> String {
             items.iter().map(|item| format!("- {}\n", one_line(item))).collect::<String>() + "\n",
         ),
         Block::Table(it) => Some(table(it) + "\n\n"),
-        Block::Chart(_) | Block::LeadChart(_) => None,
+        Block::Chart(_) | Block::LeadChart(_) | Block::Fold => None,
     });
     blocks.collect::<String>().trim_end().into()
 }

@@ -118,3 +118,47 @@ fn exports_hold_each_measured_cell_and_write_nothing() {
     assert_eq!(newer["chunked at 259 tokens"][0]["measures"]["process-peak"], *metric);
     assert_eq!((desk.files("out"), desk.json("out/summary.json")), (files, summary));
 }
+
+#[test]
+fn a_report_opens_with_the_evidence_and_holds_its_plan_without_secrets() {
+    let talker = arm("command", "a", &[r#"say={"ssd_bench": "marker", "text": "8 chunks"}"#]);
+    let plan = format!("# hunter2hunter2\n{talker}env.API_TOKEN = 'sesame-sesame'\n");
+    let desk = Desk::with_plan(&plan);
+    desk.sweep("plan.toml --tokens 1,2 --reps 1 --require chunks --forbid '1:one block'", 0);
+    let report = desk.read("out/report.md");
+    let (opening, _) = report.split_once("<details>").unwrap();
+    assert_has(
+        opening,
+        &["Verdict: pass", "\"8 chunks\"", "nothing matched /one block/", "sweep plan.toml"],
+    );
+    assert_eq!(report.matches("<details>").count(), report.matches("</details>").count());
+    let kept = desk.read("out/plan.toml");
+    assert!(
+        kept.contains("API_TOKEN") && !kept.contains("sesame") && !kept.contains("hunter2"),
+        "{kept}"
+    );
+    desk.run("sweep plan.toml --tokens 1 --forbid chunks").exits(1).says(&["forbidden marker"]);
+    desk.run("sweep plan.toml --require 2:chunks").exits(2).says(&["names no arm"]);
+}
+
+#[test]
+fn one_cause_of_many_failures_is_quoted_once() {
+    let desk = Desk::with_plan(&arm("command", "a", &["each={rep}:9", "exit=7"]));
+    desk.sweep("plan.toml --tokens 1,2,3 --reps 1", 1);
+    let report = desk.read("out/report.md");
+    assert_eq!(report.matches("exited with status 7").count(), 1, "{report}");
+}
+
+#[test]
+fn a_synthetic_models_recipe_makes_the_same_weights() {
+    let desk = Desk::with_model("mamba2-f32");
+    desk.run("synth model/config.json --seed 5 --out noise").exits(0);
+    desk.sweep("--model noise --arms chunked --tokens 9 --reps 1", 0);
+    assert_eq!(desk.json("out/manifest.json")["prompts"]["source"], "built_in_text");
+    assert_has(
+        &desk.read("out/report.md"),
+        &["ssd-bench synth synthetic-model.json --seed 5 --out noise"],
+    );
+    desk.run("synth out/synthetic-model.json --seed 5 --out again").exits(0);
+    Ran::of(desk.program("diff").args(["-r", "noise", "again"])).exits(0);
+}
