@@ -11,8 +11,9 @@ use crate::trace::machine::Chip;
 
 /// `MAX_ACTIVE_TASKS` in `transforms.cpp`. With more in flight, the host waits for the oldest.
 const MOST_IN_FLIGHT: usize = 10;
-/// The operations in one task of the CPU device, views included (`backend/cpu/encoder.h`).
-const CPU_TASK: usize = 5;
+/// `DISPATCHES_PER_TASK` in `backend/cpu/encoder.h`. Each operation, even a view, dispatches once
+/// more to release its inputs (`backend/cpu/eval.cpp`).
+const CPU_TASK: usize = 10;
 
 pub struct Queue {
     device: Device,
@@ -60,7 +61,7 @@ impl Queue {
             let (dispatches, mebi_elements) = self.chip.command_buffer_limits();
             self.open.dispatches > dispatches || self.open.elements >> 20 > mebi_elements
         } else {
-            self.open.operations >= CPU_TASK
+            self.open.operations + self.open.dispatches >= CPU_TASK
         };
         if is_full {
             self.in_flight.push_back(std::mem::take(&mut self.open).held);
