@@ -158,6 +158,7 @@ impl Options for BuiltinArm {
         let located = Arc::new(Located { arm: self.clone(), threads });
         Ok(Engine {
             facts,
+            variables: Default::default(),
             options: Arc::new(self.clone()),
             sampler: located.clone(),
             tracer: located,
@@ -176,6 +177,10 @@ impl Options for BuiltinArm {
 impl Measure for Located {
     fn need(&self) -> Need {
         Need::Runnable
+    }
+
+    fn widenable_dtype(&self, subject: &Subject) -> Option<Dtype> {
+        Some(self.arm.resolve(&subject.checkpoint().ok()?.architecture).ok()?.dtype)
     }
 
     fn fill_plan(&self, plan: &mut ArmPlan, subject: &Subject) -> Result<()> {

@@ -9,8 +9,10 @@ pub mod llama_cpp;
 mod memo;
 mod mlx_lm;
 pub mod own;
+pub mod placeholders;
 pub mod python;
 pub mod remedy;
+pub mod revision;
 pub mod shared;
 pub mod spec;
 pub mod subject;
@@ -27,6 +29,7 @@ use crate::archive::manifest::ArmFacts;
 use crate::archive::plan::ArmPlan;
 use crate::archive::trace::Trace;
 use crate::model::ModelRef;
+use crate::model::encoding::Dtype;
 use crate::model::source::Need;
 use crate::trace::{DryRuns, Workload};
 use crate::util::spelling::position;
@@ -96,6 +99,8 @@ pub enum Usage {
 #[derive(Clone)]
 pub struct Engine {
     pub facts: ArmFacts,
+    /// What its samples get beside the variables of its place.
+    pub variables: Variables,
     pub options: Arc<dyn Options>,
     pub sampler: Arc<dyn Measure>,
     pub tracer: Arc<dyn Tracer>,
@@ -112,6 +117,11 @@ pub trait Measure: Send + Sync {
 
     /// Fills in how a sample starts, and which markers it must print.
     fn fill_plan(&self, plan: &mut ArmPlan, subject: &Subject) -> Result<()>;
+
+    /// The type that it computes in, if the option `dtype=f32` would give outputs to compare exactly.
+    fn widenable_dtype(&self, _subject: &Subject) -> Option<Dtype> {
+        None
+    }
 
     /// Whether a real run can be traced, and not only a dry run.
     fn traces_real_runs(&self) -> bool {
@@ -267,13 +277,15 @@ pub fn methods<'a>(traces: impl Iterator<Item = (String, &'a Trace)>) -> Vec<Str
 }
 
 /// What was remarked of each arm as it was located, from its label and facts.
-pub fn warnings(arms: &[(String, ArmFacts)]) -> Vec<String> {
+pub fn warnings<'a>(arms: &'a [(String, ArmFacts)]) -> Vec<String> {
     let mut warnings = Vec::new();
     for (index, (label, facts)) in arms.iter().enumerate() {
         warnings.extend(facts.remarks.iter().map(|remark| format!("For {label}, {remark}.")));
-        let Some(own) = &facts.library else { continue };
+        // A revision is meant to be another copy.
+        let library = |it: &'a ArmFacts| it.library.as_ref().filter(|_| it.revision.is_none());
+        let Some(own) = library(facts) else { continue };
         let mut earlier =
-            arms[..index].iter().filter_map(|(label, it)| Some((label, it.library.as_ref()?)));
+            arms[..index].iter().filter_map(|(label, it)| Some((label, library(it)?)));
         if let Some((other, theirs)) =
             earlier.find(|(_, it)| it.name == own.name).filter(|(_, it)| it.sha256 != own.sha256)
         {

@@ -97,9 +97,15 @@ impl Check {
         self.output_error.map(|outputs| outputs.max(self.state_error.unwrap_or(0.0)))
     }
 
-    /// Its subject, with the family if it has one.
-    fn who(&self) -> String {
-        self.family.as_ref().map_or(self.subject.clone(), |it| format!("{} on {it}", self.subject))
+    /// Its subject and its family.
+    fn who(&self) -> (&str, Option<&str>) {
+        (&self.subject, self.family.as_deref())
+    }
+
+    /// `the case "short" of mamba2`
+    fn place(&self) -> String {
+        let family = self.family.as_ref().map(|it| format!(" of {it}"));
+        format!("the case \"{}\"{}", self.case, family.unwrap_or_default())
     }
 }
 
@@ -129,13 +135,18 @@ impl Section {
 
     /// For each way in which a subject fails, its smallest case and a sentence.
     fn failures(&self) -> Vec<(&Check, String)> {
-        let alike = |it: &&Check| (it.who(), it.diagnosis.ok_or((it.kind, it.error().is_some())));
+        let alike = |it: &&Check| {
+            (
+                it.subject.clone(),
+                it.family.clone(),
+                it.diagnosis.ok_or((it.kind, it.error().is_some())),
+            )
+        };
         let describe = |mut group: Vec<_>| {
             group.sort_by_key(|it: &&Check| it.size);
             let check = group[0];
             let reason = check.reason.as_deref().unwrap_or_default();
-            let mut text =
-                format!("{} is wrong in the case \"{}\": {reason}.", check.who(), check.case);
+            let mut text = format!("{} is wrong in {}: {reason}.", check.subject, check.place());
             if let Some(mistake) = check.diagnosis {
                 text +=
                     &format!(" This matches the mistake {}: {}.", mistake.name(), mistake.advice());

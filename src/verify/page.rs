@@ -33,7 +33,7 @@ pub fn document(answer: &Answer, command: &[String], start: &[String]) -> Docume
             format!("ssd-bench synth {model}.json --out {model}"),
             shell_line(&alone),
         ];
-        let what = format!("{}, \"{}\", on synthetic weights:", check.who(), check.case);
+        let what = format!("{} in {}, on synthetic weights:", check.subject, check.place());
         document.blocks.extend([Block::Paragraph(what), Block::Code(lines.join("\n"))]);
     }
     document
@@ -44,7 +44,7 @@ fn section(section: &Section) -> Vec<Block> {
     let is_a_control = |it: &&Check| [Mark::Caught, Mark::Hidden].contains(&it.result);
     let (controls, checks): (Vec<_>, Vec<_>) = section.checks.iter().partition(is_a_control);
     let kinds: Vec<_> = grouped(&checks, |it| it.kind).iter().map(|it| it[0].kind).collect();
-    let rows = grouped(checks, |it| it.who()).into_iter().map(|checks| {
+    let rows = grouped(checks, |it| (*it).who()).into_iter().map(|checks| {
         let names = [checks[0].subject.clone(), checks[0].family.clone().unwrap_or(ABSENT.into())];
         let of_kind =
             |kind| cell(&checks.iter().copied().filter(|it| it.kind == kind).collect::<Vec<_>>());
@@ -69,11 +69,7 @@ fn section(section: &Section) -> Vec<Block> {
         let (first, more) = (group[0], units::counted(group.len() - 1, "other"));
         let more = if group.len() > 1 { format!(", nor {more}") } else { String::new() };
         let reason = first.reason.as_deref().unwrap_or_default();
-        notes.push(format!(
-            "{} cannot run the case \"{}\"{more}: {reason}",
-            first.who(),
-            first.case
-        ));
+        notes.push(format!("{} cannot run {}{more}: {reason}", first.subject, first.place()));
     }
     let notes = (!notes.is_empty()).then_some(Block::List(notes));
     [Block::Heading(section.title.clone()), Block::Table(table)].into_iter().chain(notes).collect()

@@ -28,8 +28,9 @@ use crate::runtime::worker::decode;
 fn each_scans_cases_catch_every_mistake_in_chunks_of_any_usual_size() {
     for &scan in Scan::VARIANTS {
         let cases = cases::cases(scan, &USUAL_CHUNKS, Dtype::F32);
-        for (mistake, chunk) in
-            Mistake::of(scan).flat_map(|it| USUAL_CHUNKS.map(|chunk| (it, chunk)))
+        for (mistake, chunk) in Mistake::of(scan)
+            .flat_map(|it| USUAL_CHUNKS.map(|chunk| (it, chunk)))
+            .filter(|(it, chunk)| it.depends_on_the_chunk() || *chunk == 16)
         {
             let catches = |case| builtin::control(case, mistake, chunk).result == Mark::Caught;
             assert!(cases.iter().any(catches), "{scan:?}, {mistake:?}, {chunk}");

@@ -40,3 +40,4 @@ mod support;
 mod sweep;
 mod synth;
 mod trees;
+mod verify;

@@ -1,7 +1,5 @@
 //! Logits against those that transformers and mlx-lm computed.
 
-use serde_json::Value;
-
 use crate::support::*;
 
 const ARMS: &[&str] = &[
@@ -101,61 +99,6 @@ fn every_simd_path_here_agrees_with_the_portable_one() {
             assert_close(&result["logits"], &portable["logits"], 1e-3, path);
         }
     }
-}
-
-#[test]
-fn verify_passes_and_catches_every_control() {
-    let result = Desk::new().run("verify --model demo --json").json();
-    let of = |subject: &str, section: usize| -> Vec<Value> {
-        let checks = list(&result["sections"][section]["checks"])
-            .iter()
-            .filter(|check| check["subject"] == subject);
-        checks.map(|check| check["result"].clone()).collect()
-    };
-    assert_eq!(of("wrong-axis", 0)[..4], ["hidden", "caught", "caught", "caught"]);
-    for control in ["dt-floor", "tiled-groups", "whole-norm", "stale-position"] {
-        assert!(of(control, 0).contains(&"caught".into()), "{control}");
-    }
-    assert_eq!(of("streamed", 1), ["right"; 4]);
-    assert_eq!(of("stale-state", 2)[..4], ["hidden", "caught", "hidden", "caught"]);
-    for control in ["late-decay", "tiled-keys", "no-correction"] {
-        assert_eq!(of(control, 2)[..4], ["caught"; 4], "{control}");
-    }
-}
-
-#[test]
-fn verify_runs_whole_models_with_either_scan_or_none() {
-    for name in ["qwen3.5-moe-bf16", "falcon-h1-grouped-norm-bf16", "llama3-bf16"] {
-        let desk = Desk::with_model(name);
-        desk.write("plan.toml", "model = 'model'");
-        let result = desk.run("verify plan.toml --json").json();
-        let checks = list(&result["sections"][0]["checks"]);
-        assert_eq!(checks.iter().filter(|check| check["result"] == "right").count(), 12, "{name}");
-    }
-}
-
-#[test]
-fn verify_holds_a_plans_commands_against_the_reference() {
-    let adapter = |name: &str, extra: &str| {
-        let line = format!(
-            "{BINARY}|prefill|--engine|cpu|--arm|chunked|--json|--logits|--token-ids|{{token_ids}}{extra}"
-        );
-        format!(
-            "[[arm]]\nname = '{name}'\ncommand = {}\n",
-            Value::from(line.split('|').collect::<Vec<_>>())
-        )
-    };
-    let desk = Desk::with_plan(&(adapter("whole", "|--split|{split}") + &adapter("no-cache", "")));
-    desk.run("verify plan.toml")
-        .exits(0)
-        .says(&["no-cache cannot run the case \"long, carried state\""]);
-
-    let wrong =
-        format!("say={}", serde_json::json!({"ssd_bench": "result", "logits": vec![0.5; 1024]}));
-    desk.write("plan.toml", arm("command", "wrong", &[&wrong]));
-    desk.run("verify plan.toml")
-        .exits(1)
-        .says(&["wrong is wrong in the case \"long, empty state\""]);
 }
 
 #[cfg(feature = "mlx")]

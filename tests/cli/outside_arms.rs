@@ -85,8 +85,10 @@ fn each_dry_run_is_made_once_with_the_workload_and_the_arms_variables() {
         "plan.toml",
         "[[arm]]\nbuiltin = 'mlx-lm'\npython = './python'\nenv = { WORD = 'own' }",
     );
-    let summary =
-        desk.sweep("plan.toml --tokens 5,6 --reps 1 --generate 77 --window 64 --explain", 0);
+    let summary = desk.sweep(
+        "plan.toml --tokens 5,6 --reps 1 --generate 77 --window 64 --explain --dtype f32",
+        0,
+    );
     let asked = desk.read("asked");
     assert_eq!(asked.lines().count(), 2);
     assert_has(&asked, &["\"generate\":77", " own"]);

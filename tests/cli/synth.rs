@@ -22,7 +22,8 @@ fn every_family_is_written_and_swept_as_synthetic() {
         let desk = Desk::with_model(name);
         desk.run(&format!("synth model/config.json --out noise {flags}")).exits(0);
         let summary = desk.sweep("--model noise --tokens 37 --reps 1 --dtype f32", 0);
-        assert_has(&summary["warnings"], &["seeded token ids"]);
+        assert_eq!(summary["synthetic_weights"], true);
+        assert_eq!(desk.json("out/manifest.json")["prompts"]["source"], "built_in_text");
         for file in ["report.md", "report.html", "peak.svg", "summary.csv"] {
             assert_has(&desk.read(&format!("out/{file}")), &["synthetic"]);
         }

@@ -16,7 +16,9 @@ def with_torch(case, scan):
     for row, length in enumerate(case["lengths"]):
         tensors = {name: torch.from_numpy(it) for name, it in case.items()}
         for name in tensors.keys() & {"x", "dt", "b", "c", "q", "k", "v", "g", "beta"}:
-            tensors[name] = tensors[name][row : row + 1, :length].to(torch.float32 if name == "g" else dtype)
+            tensors[name] = tensors[name][row : row + 1, :length].to(
+                torch.float32 if name == "g" else dtype
+            )
         outputs, state = scan(tensors, tensors["state"][row : row + 1])
         y[row, :length] = outputs[0].float()
         states.append(state[0].float())
@@ -40,7 +42,9 @@ def transformers_delta(case):
 
     def scan(it, state):
         rule = chunk_kimi_delta_attention if it["g"].ndim == 4 else torch_chunk_gated_delta_rule
-        q, k = (it[name].repeat_interleave(it["v"].shape[2] // it["q"].shape[2], 2) for name in "qk")
+        q, k = (
+            it[name].repeat_interleave(it["v"].shape[2] // it["q"].shape[2], 2) for name in "qk"
+        )
         flags = {"output_final_state": True, "use_qk_l2norm_in_kernel": True}
         return rule(q, k, it["v"], it["g"], it["beta"], initial_state=state, **flags)
 
@@ -64,7 +68,9 @@ def mlx_delta(case):
     it = {name: mx.array(values) for name, values in case.items()}
     mask = mx.arange(it["v"].shape[1]) < it["lengths"][:, None]
     q, k = normalize_qk(it["q"], it["k"], inv_scale=it["q"].shape[-1] ** -0.5, eps=1e-6)
-    y, state = gated_delta_ops(q, k, it["v"], mx.exp(it["g"]), it["beta"], it["state"].swapaxes(2, 3), mask)
+    y, state = gated_delta_ops(
+        q, k, it["v"], mx.exp(it["g"]), it["beta"], it["state"].swapaxes(2, 3), mask
+    )
     return y, state.swapaxes(2, 3)
 
 

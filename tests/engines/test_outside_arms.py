@@ -16,22 +16,20 @@ MIB = 2**20
 def run(*arguments, code=0, cwd=None):
     command, *rest = map(str, arguments)
     words = [os.environ["SSD_BENCH"], command, "--json", *rest]
-    if command not in ("audit", "report", "synth") and "--" not in rest:
+    if command not in ("audit", "report", "compare") and "--" not in rest:
         words += ["--python", sys.executable]
     done = subprocess.run(words, capture_output=True, text=True, cwd=cwd, check=False)
     assert done.returncode == code, done.stdout + done.stderr
     return json.loads(done.stdout) if code < 2 else done.stderr
 
 
+def synth(config, out):
+    subprocess.run([os.environ["SSD_BENCH"], "synth", config, "--out", out], check=True)
+    return out
+
+
 def last_cell(answer, arm):
     return [cell for cell in answer["cells"] if cell["arm"] == arm][-1]
-
-
-def test_both_arms_verify_with_a_carried_cache_and_in_steps():
-    arms = "transformers:step=48,mlx-lm:step=48:chunk=16"
-    answer = run("verify", "--model", CHECKPOINTS / "nemotron-moe-bf16", "--arms", arms)
-    checks = answer["sections"][1]["checks"]
-    assert [check["result"] for check in checks] == ["right"] * 8
 
 
 def test_a_sweep_of_outside_arms_is_attributed_traced_and_audited(tmp_path):

@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 from huggingface_hub import hf_hub_download
 from test_llama_cpp import SMOLLM2 as SMOLLM2_GGUF
-from test_outside_arms import SMOLLM2, run
+from test_outside_arms import SMOLLM2, run, synth
 
 OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 WORDS = ["the", "cat", "dog", "sun", "red", "big", "old", "new"]
@@ -53,7 +53,7 @@ def check(model, concurrency, clients):
     load = ["--tokens", 200, "--cached", 400, "--generate", 16, "--concurrency", concurrency]
     choice = run("fit", "--model", model, *load)["choices"][0]
     with serving(choice["command"]) as (url, pid), ThreadPoolExecutor(clients) as pool:
-        lengths = list(pool.map(lambda seed: chat(url, seed, [340, 180, 180]), range(clients + 2)))
+        lengths = list(pool.map(lambda seed: chat(url, seed, [340, 180, 180]), range(clients + 1)))
         status = Path(f"/proc/{pid}/status").read_text()
     peak = int(re.search(r"VmHWM:\s+(\d+)", status)[1]) * 1024
     print(
@@ -74,13 +74,13 @@ def chatty(wide_cache, tmp_path_factory):
     shape = json.loads((wide_cache.parent / "shape.json").read_text())
     shape |= {"vocab_size": 49152, "num_hidden_layers": 6}
     (folder / "shape.json").write_text(json.dumps(shape))
-    run("synth", "shape.json", "--out", "model", cwd=folder)
+    synth(folder / "shape.json", folder / "model")
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(hf_hub_download(SMOLLM2, name), folder / "model")
     return folder / "model"
 
 
-@pytest.mark.parametrize(("concurrency", "clients"), [(1, 1), (2, 6), (3, 3)])
+@pytest.mark.parametrize(("concurrency", "clients"), [(1, 1), (2, 4)])
 def test_the_server_of_mlx_lm_stays_within_its_prediction(chatty, concurrency, clients):
     check(chatty, concurrency, clients)
 

@@ -98,6 +98,7 @@ impl Options for LlamaCpp {
         let located = Arc::new(Located { options: self.clone(), build, usage });
         Ok(Engine {
             facts,
+            variables: Default::default(),
             options: Arc::new(self.clone()),
             sampler: located.clone(),
             tracer: located.clone(),

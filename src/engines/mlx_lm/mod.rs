@@ -97,6 +97,10 @@ impl Library for MlxLm {
         ])
     }
 
+    fn is_lossy(&self) -> bool {
+        self.kv_bits.is_some()
+    }
+
     fn chunk_size(&self) -> Option<usize> {
         self.chunk.or(Some(DEFAULT_CHUNK))
     }

@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 
 use super::dry_process::DryProcess;
 use super::{Flag, Library, PythonArm, flag, harness, interpreter, splits};
-use crate::archive::builtin::Logits;
+use crate::archive::builtin::{Dtype, Logits};
 use crate::archive::manifest::LibraryCopy;
 use crate::archive::plan::{ArmPlan, Runner};
 use crate::archive::stored_name;
@@ -53,6 +53,12 @@ impl<L: Library> Located<L> {
 impl<L: Library> Measure for Located<L> {
     fn need(&self) -> Need {
         Need::Weights
+    }
+
+    fn widenable_dtype(&self, subject: &Subject) -> Option<Dtype> {
+        // Where only the library can read the weights, they are most likely in a half type.
+        let stored = || subject.checkpoint().map_or(Dtype::Bf16, |it| it.architecture.dtype);
+        (!self.arm.library.is_lossy()).then(|| self.arm.dtype.unwrap_or_else(stored))
     }
 
     fn fill_plan(&self, plan: &mut ArmPlan, subject: &Subject) -> Result<()> {

@@ -1,6 +1,8 @@
-//! An arm that is a revision of the repository that holds the plan.
+//! An arm that is a revision of the repository that holds the plan, or the current folder.
 //!
 //! Each is built once, in a clone in the user's cache. The user's own tree is only ever read.
+
+pub mod working_tree;
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -8,13 +10,13 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 
 use super::placeholders;
-use super::working_tree::Changes;
 use crate::archive::manifest::{Revision, shell_line};
 use crate::archive::plan::ArmPlan;
 use crate::engines::{Place, Variables, python};
 use crate::process::launch::{keeper, logged};
 use crate::util::git::Repository;
 use crate::util::{console, embedded, files};
+use working_tree::Changes;
 
 /// The revision that stands for the working tree as it is.
 const WORKING_TREE: &str = ".";
@@ -57,7 +59,8 @@ impl RevisionSettings {
             false => (None, uncommitted.and_then(|it| it.of_code().words())),
         };
         let diff_sha256 = changes.as_ref().map(Changes::sha256).transpose()?;
-        let revision = Revision { name, commit, build: self.build.clone(), diff_sha256 };
+        let subject = Some(repository.run(&["log", "-1", "--format=%s", &commit])?);
+        let revision = Revision { name, commit, subject, build: self.build.clone(), diff_sha256 };
         let identity =
             (&repository.root, &revision.commit, &self.build, env, &revision.diff_sha256);
         let identity = files::sha256(serde_json::to_vec(&identity)?);
@@ -81,7 +84,8 @@ impl RevisionSettings {
         };
         if !built.exists() || !is_whole() {
             let _ = (fs::remove_file(&built), fs::remove_dir_all(&checkout));
-            console::note(&format!("Building {} ({})", revision.name, &revision.commit[..12]));
+            let verb = if self.build.is_empty() { "Checking out" } else { "Building" };
+            console::note(&format!("{verb} {} ({})", revision.name, &revision.commit[..12]));
             repository.clone_to(&checkout)?.check_out(&revision.commit)?;
             changes.iter().try_for_each(|changes| changes.apply_to(&checkout))?;
             build(&revision, &checkout, env, &folder.join("build.log"))?;
@@ -95,6 +99,22 @@ impl RevisionSettings {
 }
 
 impl Built {
+    /// The `PYTHONPATH` under which Python imports the `package` from this revision.
+    pub fn path_to_import(&self, package: &str, place: &Place) -> Result<(String, String)> {
+        let roots = [self.checkout.clone(), self.checkout.join("src")];
+        let root = roots.into_iter().find(|it| it.join(package).join("__init__.py").is_file());
+        let root = root.with_context(|| {
+            format!(
+                "{} has no package {package} at the revision {}: run this inside a checkout of that library",
+                self.working_tree.display(),
+                self.revision.name
+            )
+        })?;
+        let rest = place.env.get("PYTHONPATH").cloned().or(std::env::var("PYTHONPATH").ok());
+        let folders: Vec<_> = [root.display().to_string()].into_iter().chain(rest).collect();
+        Ok(("PYTHONPATH".into(), folders.join(":")))
+    }
+
     /// The variables under which Python imports this revision's code, and not the working tree's.
     /// `arm` has its placeholders filled.
     pub fn variables(&self, arm: &ArmPlan, base: &Path) -> Result<Variables> {

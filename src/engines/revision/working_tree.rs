@@ -1,17 +1,19 @@
 //! What the user has not committed.
 
-use std::fs;
-use std::os::unix::fs::{MetadataExt, symlink};
+use std::fs::{self, File};
+use std::io::Read;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use super::provenance::is_script;
 use crate::archive::writer::is_archive;
 use crate::util::files;
 use crate::util::git::Repository;
 use crate::util::units::{counted, listed};
 
+const SCRIPT_EXTENSIONS: [&str; 11] =
+    ["py", "sh", "bash", "zsh", "js", "mjs", "ts", "rb", "pl", "lua", "jl"];
 const MOST_NAMED: usize = 3;
 /// Where sweeps and comparisons go by default.
 const OWN_OUTPUT: &str = "sweeps";
@@ -91,4 +93,17 @@ impl Changes {
         }
         Ok(())
     }
+}
+
+pub fn is_script(path: &Path) -> bool {
+    let Some(metadata) = path.metadata().ok().filter(|metadata| metadata.is_file()) else {
+        return false;
+    };
+    let mut start = [0; 2];
+    metadata.permissions().mode() & 0o111 != 0
+        || path
+            .extension()
+            .is_some_and(|it| SCRIPT_EXTENSIONS.iter().any(|known| it.eq_ignore_ascii_case(known)))
+        || (File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok()
+            && start == *b"#!")
 }

@@ -159,7 +159,9 @@ impl Mistake {
             DtFloor => Reading { dt_limit: (0.001, f32::INFINITY), ..right },
             NoUpperLimit => Reading { dt_limit: (right.dt_limit.0, f32::INFINITY), ..right },
             NoLimits => Reading { dt_limit: (0.0, f32::INFINITY), ..right },
-            NoLimitsInDecoding if inputs.tokens == 1 => {
+            NoLimitsInDecoding
+                if inputs.tokens == 1 && inputs.state.iter().any(|it| *it != 0.0) =>
+            {
                 Reading { dt_limit: (0.0, f32::INFINITY), ..right }
             }
             TiledGroups | TiledKeys => Reading { group: head % sizes.groups, ..right },

@@ -1,0 +1,60 @@
+"""`verify --scan` on scans that others wrote, and on the docs' program with mistakes planted in it."""
+
+import re
+import sys
+from pathlib import Path
+
+import pytest
+from test_llama_cpp import REPOSITORY
+from test_outside_arms import run
+
+SCANS = Path(__file__).with_name("scans.py")
+PROGRAM = re.search(
+    r"```python\n(.*?)```", (REPOSITORY / "docs/correctness.md").read_text(), re.DOTALL
+)[1]
+
+
+def verify(flags, *program, code=0):
+    words = [sys.executable, program[0], *program[1:2], "{cases}", "{results}", *program[2:]]
+    return run("verify", *flags.split(), "--", *words, code=code)
+
+
+@pytest.mark.parametrize(
+    ("flags", "program"),
+    [
+        ("--scan ssd", "transformers_ssd"),
+        ("--scan ssd --dtype bf16 --chunk-size 64", "transformers_ssd bfloat16"),
+        ("--scan ssd", "mlx_ssd"),
+        ("--scan gated-delta", "transformers_delta"),
+        ("--scan gated-delta --dtype f16 --chunk-size 64", "transformers_delta float16"),
+        ("--scan gated-delta --chunk-size 16", "mlx_delta"),
+        ("--scan kda --chunk-size 64", "transformers_delta"),
+    ],
+)
+def test_a_right_scan_passes(flags, program):
+    assert verify(flags, SCANS, *program.split())["verdict"] == "pass"
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "mistake"),
+    [
+        ("", "", None),
+        ('clamp(*it["dt_limit"])', 'clamp(it["dt_limit"][0])', "no-upper-limit"),
+        ('clamp(*it["dt_limit"])', "clamp(0.001)", "dt-floor"),
+        ('it["lengths"][:, None]', 'it["lengths"][:, None] + 9999', "ignored-padding"),
+        ("torch.nn.functional.softplus", "(lambda it: it.exp().log1p())", "softplus-overflow"),
+        ("decay * state", "decay * state * (t == 0 or t % 16 > 0)", "lost-carry"),
+        (
+            "        ys.append",
+            "        state = state.bfloat16().float()\n        ys.append",
+            "half-state",
+        ),
+    ],
+)
+def test_the_program_in_the_docs_passes_and_a_planted_mistake_is_named(
+    tmp_path, right, wrong, mistake
+):
+    assert right in PROGRAM
+    (tmp_path / "scan.py").write_text(PROGRAM.replace(right, wrong))
+    answer = verify("--scan ssd --chunk-size 16", tmp_path / "scan.py", code=int(bool(mistake)))
+    assert {it["diagnosis"] for it in answer["sections"][0]["checks"]} | {None} == {None, mistake}
