@@ -5,6 +5,7 @@ import heapq
 import json
 import math
 import sys
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,16 +34,25 @@ def ranked(token: int, values: list[float]) -> dict[str, object]:
     return {"token": token, "log_probabilities": pairs}
 
 
+def is_a_refusal(error: BaseException) -> bool:
+    """An engine refuses with a `raise` of its own. An error in our own call counts as one."""
+    last = traceback.extract_tb(error.__traceback__)[-1]
+    is_ours = Path(last.filename).is_relative_to(Path(__file__).parent)
+    return is_ours or (last.line or "").startswith(("raise ", "assert "))
+
+
 def serve(load: Callable[[Path], Any], answer: Callable[[Any, Request], list[Reply]]) -> None:
     to_the_driver()
     sys.stdin.readline()
     send({})
     loaded = functools.lru_cache(maxsize=1)(load)
     for line in sys.stdin:
-        folder, request = json.loads(line)
+        (folder, request), model = json.loads(line), None
         try:
-            replies = answer(loaded(Path(folder)), Request(**request))
+            model = loaded(Path(folder))
+            replies = answer(model, Request(**request))
             send({"replies": [[ranked(*step) for step in reply] for reply in replies]})
         except (Exception, SystemExit) as error:  # noqa: BLE001 (a model may raise anything)
             cause = next(iter(str(error).strip().splitlines()), "")
-            send({"refusal": f"{type(error).__name__}: {cause}".removeprefix("SystemExit: ")})
+            kind = "refusal" if model is None or is_a_refusal(error) else "error"
+            send({kind: f"{type(error).__name__}: {cause}".removeprefix("SystemExit: ")})

@@ -32,6 +32,9 @@ pub enum Outcome {
     Replies(Vec<Vec<Step>>),
     /// The engine declined the model or the request, for this reason.
     Refusal(String),
+    /// It loaded the model, and then raised an error that it did not mean to.
+    Error(String),
+    /// Its process ended.
     Crash(String),
 }
 

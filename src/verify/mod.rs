@@ -38,6 +38,9 @@ pub struct Check {
     limit: Option<f64>,
     reason: Option<String>,
     diagnosis: Option<Mistake>,
+    /// Whether it could not run because the engine broke, and not because it refused.
+    #[serde(skip)]
+    is_an_error: bool,
     /// The config from which `synth` makes the model again.
     #[serde(skip)]
     config: Option<String>,
@@ -64,6 +67,8 @@ pub struct Answer {
     /// False after Ctrl-C.
     complete: bool,
     failures: Vec<String>,
+    /// What could not be checked, for a reason that rules out a pass.
+    unsettled: Vec<String>,
     sections: Vec<Section>,
 }
 
@@ -88,6 +93,7 @@ impl Check {
             limit: None,
             reason: None,
             diagnosis: None,
+            is_an_error: false,
             config: None,
             size: 0,
         }
@@ -172,13 +178,26 @@ impl Answer {
                 .chain(it.failures().into_iter().map(|(_, text)| text))
                 .collect::<Vec<_>>()
         };
-        let (failures, complete): (Vec<_>, _) =
-            (sections.iter().flat_map(of_section).collect(), !interrupt::requested());
-        let verdict = if complete || !failures.is_empty() {
-            Verdict::of(failures.is_empty())
-        } else {
-            Verdict::NotSettled
+        let failures: Vec<_> = sections.iter().flat_map(of_section).collect();
+        let errors = sections.iter().flat_map(|it| &it.checks).filter(|it| it.is_an_error);
+        let describe = |group: Vec<&Check>| {
+            let (first, cases) = (group[0], units::counted(group.len(), "case"));
+            format!(
+                "{} broke with an error in {cases}, the first being {}.",
+                first.subject,
+                first.place()
+            )
         };
-        Self { verdict, complete, failures, sections }
+        let mut unsettled: Vec<_> =
+            grouped(errors, |it| it.subject.clone()).into_iter().map(describe).collect();
+        let complete = !interrupt::requested();
+        unsettled.extend((!complete).then(|| "Interrupted: these are the results so far.".into()));
+        Self {
+            verdict: Verdict::from_reasons(&failures, &unsettled),
+            complete,
+            failures,
+            unsettled,
+            sections,
+        }
     }
 }

@@ -7,11 +7,12 @@ use crate::util::units;
 
 pub fn blocks(answer: &Answer) -> Vec<Block> {
     let mut blocks: Vec<_> = answer.sections.iter().flat_map(section).collect();
-    if !answer.failures.is_empty() {
-        blocks.extend([Block::Heading("Failures".into()), Block::List(answer.failures.clone())]);
+    for (heading, lines) in [("Failures", &answer.failures), ("Not settled", &answer.unsettled)] {
+        if !lines.is_empty() {
+            blocks.extend([Block::Heading(heading.into()), Block::List(lines.clone())]);
+        }
     }
-    let cut = if answer.complete { "" } else { "Interrupted: these are the results so far. " };
-    blocks.push(Block::Strong(format!("{cut}Verdict: {}.", answer.verdict.name())));
+    blocks.push(Block::Strong(crate::report::verdict_line(answer.verdict)));
     blocks
 }
 

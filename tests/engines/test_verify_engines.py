@@ -64,18 +64,32 @@ def test_nemotron_passes_in_a_batch_once_it_is_given_its_lengths(tmp_path, monke
     assert faults(run(*flags[:-1], model, code=1)) == {("nemotron_h", "no-upper-limit")}
 
 
+@pytest.mark.parametrize(
+    ("statement", "verdict"), [("raise ValueError('no')", "pass"), ("{}[0]", "not_settled")]
+)
+def test_a_refusal_is_no_failure_and_an_error_is_no_pass(tmp_path, monkeypatch, statement, verdict):
+    monkeypatch.setenv("PYTHONPATH", CONFORMANCE["patched"]("mlx-lm", tmp_path)["PYTHONPATH"])
+    scan, shape = tmp_path / "mlx_lm/models/ssm.py", "    b, l, h, dh = x.shape\n"
+    scan.write_text(scan.read_text().replace(shape, f"{shape}    if b > 1:\n        {statement}\n"))
+    flags = ["--arms", "mlx-lm:chunk=16", "--model", CHECKPOINTS / "mamba2-f32"]
+    answer = run("verify", *flags, code=int(verdict != "pass"))
+    in_a_batch = {it["result"] for it in checks_of(answer) if it["kind"] == "in a batch"}
+    assert (answer["verdict"], in_a_batch) == (verdict, {"cannot_run"})
+
+
 def test_a_commands_overflow_shows_on_a_gentle_synthetic_model(tmp_path):
     """It is transformers, with exp(a - b) computed as exp(a) * exp(-b)."""
     script = tmp_path / "engine.py"
-    script.write_text(
-        "import inspect, sys\n"
-        "from transformers.models.qwen3_next import modeling_qwen3_next as it\n"
-        "source = inspect.getsource(it).split('def torch_chunk_gated_delta_rule')[1].split('\\n@')[0]\n"
-        "factored = '(cum_decay.exp().unsqueeze(4) * (-cum_decay).exp().unsqueeze(3)).log()'\n"
-        "exec('def torch_chunk_gated_delta_rule' + source.replace('cum_decay.unsqueeze(4) - cum_decay.unsqueeze(3)', factored), vars(it))\n"
-        f"sys.path.insert(0, {str(REPOSITORY / 'harness')!r})\n"
-        "import transformers_arm"
-    )
+    script.write_text(f"""
+import inspect, sys
+from transformers.models.qwen3_next import modeling_qwen3_next as it
+start = "def torch_chunk_gated_delta_rule"
+source = start + inspect.getsource(it).split(start)[1].split("\\n@")[0]
+factored = "(cum_decay.exp().unsqueeze(4) * (-cum_decay).exp().unsqueeze(3)).log()"
+exec(source.replace("cum_decay.unsqueeze(4) - cum_decay.unsqueeze(3)", factored), vars(it))
+sys.path.insert(0, {str(REPOSITORY / "harness")!r})
+import transformers_arm
+""")
     command = [
         sys.executable,
         "-B",

@@ -88,12 +88,12 @@ def as_a_server(run: Run, workload: Workload) -> dict[str, object]:
             run.move("finish_one")
             run.decode_together(1)
 
-    # A cache that cannot be trimmed is reused only from the end of a prompt, which takes an entry too.
+    # A cache that cannot be trimmed is reused only from a prompt's end, which takes an entry too.
     entries = clients * (1 if can_trim_prompt_cache(whole.batch.layers) else 2)
     kept = entries if run.args.server == "keep" else 0
-    # An entry is a lazy slice, which pins its whole batch until its conversation goes on. As clients
-    # pause one after another, they pin batches of 1, 2, 3 ... rows, of which two are in the trace.
-    # Conversations that never go on can each pin a full batch.
+    # An entry is a lazy slice, which pins its whole batch until its conversation goes on. As
+    # clients pause one after another, they pin batches of 1, 2, 3 ... rows, of which two are in the
+    # trace. Conversations that never go on can each pin a full batch.
     usual = kept + (clients - 1) * (clients - 2) // 2 if kept else 0
     one = sum(array.nbytes for array in arrays_of(whole.batch.layers))
     run.kept_bytes = usual * one

@@ -14,6 +14,9 @@ use crate::verify::scan::mistakes::Mistake;
 use crate::verify::{Check, Mark, excess};
 
 const REPLY: usize = 4;
+/// A longer one stands for a scan in one block, which has no boundary to straddle.
+const LONGEST_CHUNK: usize = 512;
+const SHORTEST_LONG: usize = 101;
 /// Known mistakes are not tried on a model that has more parameters.
 const MOST_TO_DIAGNOSE: u128 = 200_000_000;
 /// The ids below this are often special.
@@ -91,8 +94,10 @@ impl Trial<'_> {
             .as_ref()
             .and(self.subject.checkpoint().ok())
             .and_then(|it| it.architecture.chunk_size);
-        let chunk = self.generator.chunk_size().or(own_chunk).unwrap_or(USUAL_CHUNK);
+        let chunk =
+            self.generator.chunk_size().or(own_chunk).unwrap_or(USUAL_CHUNK).min(LONGEST_CHUNK);
         let long = (3 * chunk + 5)
+            .max(SHORTEST_LONG)
             .min(self.subject.context().map_or(usize::MAX, |it| it.saturating_sub(REPLY).max(16)));
         let mut fault = None;
         for (kind, name, request) in requests(chunk, long, vocabulary as u32) {
@@ -124,6 +129,11 @@ impl Trial<'_> {
         let replies = match self.generator.generate(self.subject, request)? {
             Outcome::Replies(replies) => replies,
             Outcome::Refusal(reason) => return Ok(Some((Mark::CannotRun, reason))),
+            Outcome::Error(reason) => {
+                // A family that we do not know may lack the entry point.
+                check.is_an_error = self.reference.is_some();
+                return Ok(Some((Mark::CannotRun, reason)));
+            }
             Outcome::Crash(reason) => return Ok(Some((Mark::Wrong, reason))),
         };
         if replies.len() != request.prompts.len() || replies.iter().any(Vec::is_empty) {
@@ -145,7 +155,7 @@ impl Trial<'_> {
                 Outcome::Replies(alone) => {
                     differences.extend(self.against_itself(row, reply, &alone[0]))
                 }
-                Outcome::Refusal(reason) | Outcome::Crash(reason) => {
+                Outcome::Refusal(reason) | Outcome::Error(reason) | Outcome::Crash(reason) => {
                     return Ok(Some((Mark::CannotRun, reason)));
                 }
             }
