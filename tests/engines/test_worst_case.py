@@ -22,7 +22,7 @@ def bound(arm, new, cached):
 
 
 def requests_within(total, step, seed):
-    """Histories, each with its prompts. Most end near the total, with last steps of many lengths."""
+    """Histories, each with its prompts. They end near the total, in steps of many lengths."""
     seeded = random.Random(seed)
     lasts = [1, 9, 100, 255, 257, step // 2 - 1, step - 1, step + 1, step + 200, 2 * step - 1]
     yield 0, [total - seeded.randrange(min(total, 2 * step)) for _ in range(4)]
@@ -76,3 +76,8 @@ def test_the_bound_covers_a_step_just_short_of_a_fused_one(tmp_path):
     arm = run(*flags, "--export", "admission")["arms"][0]
     cell = run(*flags, "--tokens", 1023, "--cached", 96_205)["cells"][0]
     assert cell["predicted_allocator_bytes"] <= bound(arm, 1023, 96_205)
+
+
+def test_a_context_that_only_the_engine_knows_is_filled_and_not_passed():
+    flags = ["--model", "gemma-3-27b", "--bits", 4, "--machine", "m4-max-128gb"]
+    assert run("fit", *flags)["choices"][0]["tokens"] == 131_072 - 1024

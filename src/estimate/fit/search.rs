@@ -151,6 +151,8 @@ impl Search<'_> {
             "it does not fit, since its context leaves room for a prompt of {}: ask for fewer --tokens, --cached or --generate",
             units::tokens(room)
         );
+        // Only the engine knows the context of a config that states none.
+        workload.tokens = workload.tokens.min(room);
         let WorstCase { request, trace, .. } = estimator.worst_case(workload, limits, thorough)?;
         let advisor = estimator.engine.advisor.as_ref().context("it has no command of its own")?;
         let advice = advisor.command(self.model, estimator.subject, workload, &trace);
