@@ -51,7 +51,7 @@ CAUSES = [
         "mlx-lm",
         "ignored-padding",
         ("nemotron_h",),
-        "`nemotron_h.py` does not hand `cache.lengths` to `ssm_update`, so padding changes the state",
+        "`nemotron_h.py` does not hand `cache.lengths` to `ssm_update`",
         ((r"(time_step_limit,\n +mask,)", r"\1 cache.lengths if cache else None,"),),
     ),
     Cause(
@@ -81,17 +81,19 @@ CAUSES = [
         "transformers",
         "no-limits-in-decoding",
         MAMBAS,
-        "`mamba2_selective_state_update` does not clamp dt. That matters only where a config sets a limit",
+        "`mamba2_selective_state_update` does not clamp dt. That matters only with a limit",
         (
-            (r"(    dt = dt\[..., None\]\n)", r'    dt = dt.clamp(*kwargs["limit"])\n\1'),
-            (r"(z=None, dt_bias=dt_bias, dt_softplus=True,)", r"\1 limit=module.time_step_limit,"),
+            (
+                r"dt, (A, B, C, D), z=None, dt_bias=dt_bias, dt_softplus=True",
+                r"F.softplus(dt + dt_bias).clamp(*module.time_step_limit), \1",
+            ),
         ),
     ),
     Cause(
         "llama.cpp",
         "no-epsilon",
         ("qwen3_5", "qwen3_5_moe", "qwen3_next"),
-        "`ggml_l2_norm` takes its epsilon as a floor, and does not add it. That matters only for tiny q and k",
+        "`ggml_l2_norm` takes its epsilon as a floor. That matters only for tiny q and k",
     ),
 ]
 
@@ -168,9 +170,11 @@ def main() -> None:
         "# What `verify` finds in three engines",
         "",
         (
-            "`scripts/conformance.py` writes this page from [`verify --arms`](correctness.md#a-whole-engine), on tiny "
-            f"models of synthetic weights in f32. It ran on {os.cpu_count()} cores of an {processor and processor[1]}, so no "
-            "Metal or CUDA kernel was checked. Each cause was confirmed: with a patch for it, a copy of the engine passes."
+            "`scripts/conformance.py` writes this page from "
+            "[`verify --arms`](correctness.md#a-whole-engine), on tiny models of synthetic weights "
+            f"in f32. It ran on {os.cpu_count()} cores of an {processor and processor[1]}, so no "
+            "Metal or CUDA kernel was checked. Each cause was confirmed: with a patch for it, a "
+            "copy of the engine passes."
         ),
         "",
     ]

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""The time and memory that `estimate` and `fit` take, beside llama.cpp's own `llama-fit-params`.
+"""The time and memory that `estimate`, `fit` and `verify --scan` take, and `llama-fit-params`.
 
     scripts/measure_answers.py target/release/ssd-bench [A_LARGE.gguf]
 
@@ -63,6 +63,13 @@ def main() -> None:
                 first = cost(binary, words, f"{caches}/{{rep}}")
                 again = cost(binary, words, f"{caches}/{{rep}}")
             print(f"| {name} | {first} | {again} |")
+        # A program that only copies the expected results leaves our own share of the time.
+        subprocess.run([binary, "verify", "--export", f"{folder}/suite"], check=True)
+        for scan in ("ssd", "gated-delta", "kda"):
+            copy = f'cp {shlex.quote(folder)}/suite/{scan}/expected/* "$1"'
+            words = [binary, "verify", "--scan", scan, "--", "sh", "-c", copy]
+            words += ["{{cases}}", "{{results}}"]
+            print(f"| `verify --scan {scan}` | {cost(binary, words, folder)} | |")
         peer = ["llama-fit-params", "-m", gguf, "-c", "32768", "--fit-print", "on"]
         print(f"| `llama-fit-params` | {cost(binary, peer, folder)} | |")
 

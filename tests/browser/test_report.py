@@ -50,6 +50,11 @@ def report(request, tmp_path_factory):
     return folder / request.param / "report.html"
 
 
+def unfold(page):
+    for summary in page.locator("summary").all():
+        summary.click()
+
+
 def overlap(a, b):
     across = min(a["right"], b["right"]) - max(a["left"], b["left"])
     down = min(a["bottom"], b["bottom"]) - max(a["top"], b["top"])
@@ -77,9 +82,12 @@ def test_the_page_reads_on_any_screen(browser, report, width, scheme):
     charts = page.locator("svg").all()
     assert len(charts) == len(list(report.parent.glob("*.svg"))) >= 3
     if width == 1280:
-        # The finding, one plot, the table and what was not shown are on the first screen.
-        for first in (charts[0], page.locator("table").first, page.locator(".note").first):
-            assert first.bounding_box()["y"] < 800
+        # The table and then one large plot start on the first screen.
+        table, plot = page.locator("table").first.bounding_box(), charts[0].bounding_box()
+        assert table["y"] < plot["y"] < 800 <= plot["width"]
+    assert page.locator("table:visible").count() == page.locator("svg:visible").count() == 1
+    unfold(page)
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
     check_charts(charts, paper)
     assert page.evaluate(BROKEN_WORDS) == []
     page.close()
@@ -118,6 +126,7 @@ def test_a_predicted_page_reads_on_any_screen(browser, tmp_path, command, width)
 def test_no_line_number_is_broken(browser):
     page = browser.new_page(viewport={"width": 360, "height": 800})
     page.goto((Path(__file__).parents[2] / "results/smollm2-transformers/report.html").as_uri())
+    unfold(page)
     assert page.locator("td", has_text="modeling_llama.py:").count() > 0
     assert page.evaluate(BROKEN_WORDS) == []
     page.close()

@@ -130,4 +130,21 @@ fn a_dry_run_is_remembered_until_something_that_it_depends_on_changes() {
     assert_eq!(["", "", "--cached 5", "--bits 4", "--layers 1"].map(asked_after), [1, 1, 2, 3, 4]);
     desk.write("one/code.py", "patched");
     assert_eq!(asked_after(""), 5);
+    desk.edit_json("found", |it| it["array_folders"] = json!([desk.path("other")]));
+    assert_eq!(["", ""].map(asked_after), [6, 6]);
+    desk.write("other/code.py", "the array library is patched");
+    assert_eq!(asked_after(""), 7);
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_damaged_entry_of_the_cache_is_traced_again() {
+    let desk = desk_with("CPU", Value::Null);
+    let peak = || {
+        let mut estimate = desk.command(&format!("estimate {ARM} --tokens 7 --json"));
+        Ran::of(estimate.env("XDG_CACHE_HOME", desk.path("cache"))).json()["cells"][0]["predicted_bytes"].clone()
+    };
+    let (first, folder) = (peak(), "cache/ssd-bench/traces");
+    desk.files(folder).iter().for_each(|name| desk.write(&format!("{folder}/{name}"), "{}"));
+    assert_eq!((peak(), desk.read("asked").lines().count()), (first, 2));
 }

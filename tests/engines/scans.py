@@ -1,4 +1,4 @@
-"""scans.py NAME CASES RESULTS [DTYPE]: other projects' scans, through the interface of `verify --scan`."""
+"""scans.py NAME CASES RESULTS [DTYPE]: other projects' scans, for `verify --scan`."""
 
 import sys
 from pathlib import Path

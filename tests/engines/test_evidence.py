@@ -18,7 +18,8 @@ COMMITS = {
         "        ys.append(y)": "        mx.eval(y, state)\n        ys.append(y)",
     },
     "forgetful": {
-        "        s = dtx.shape[1]\n": "        s = dtx.shape[1]\n        state = state if state is None else state * (s == 1)\n"
+        "B, C, state, mask):\n": "B, C, state, mask):\n"
+        "        state = state if state is None else state * (dtx.shape[1] == 1)\n"
     },
 }
 

@@ -46,3 +46,6 @@ def test_each_example_prints_what_the_page_shows(page, tmp_path):
             expected = pytest.approx(numbers, **MEASURED) if is_measured else numbers
             alike = [found[: len(numbers)] for text, found in printed if text.startswith(start)]
             assert expected in alike, f"{line}\n{start} {numbers}\n{done.stdout}"
+    if page == "docs/guide.md":
+        opening = (tmp_path / "evidence/report.md").read_text().partition("<details>")[0]
+        assert len(opening.split()) <= 400

@@ -1,4 +1,4 @@
-"""`verify --scan` on scans that others wrote, and on the docs' program with mistakes planted in it."""
+"""`verify --scan` on scans that others wrote, and on the docs' program with planted mistakes."""
 
 import re
 import sys
