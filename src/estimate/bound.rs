@@ -19,6 +19,8 @@ const SPACING: f64 = 1.5;
 /// What is added for the rises and falls of the peak between those lengths: the larger of these.
 const SLACK_SHARE: f64 = 0.015;
 const SLACK_BYTES: f64 = 0.08e9;
+/// A short step may keep one more command buffer in flight. This falls to nothing at a whole step.
+const SHORT_STEP_BYTES: f64 = 0.21e9;
 /// A bound is close while it is above the peak by no more than the larger of these.
 const CLOSE_SHARE: f64 = 0.05;
 const CLOSE_BYTES: f64 = 0.3e9;
@@ -139,7 +141,10 @@ fn pieces_above(groups: &[Vec<Sample>], step: usize, weights_bytes: f64) -> Vec<
         let next = (start + 1).min(groups.len() - 1);
         let allowed = fit(next).1.max(0.5);
         let end = (next..groups.len()).rfind(|&end| fit(end).1 <= allowed).unwrap_or(next);
-        pieces.push(Piece::of(fit(end).0, &groups[start..=end], step, weights_bytes));
+        let piece = Piece::of(fit(end).0, &groups[start..=end], step, weights_bytes);
+        let (constant, new) =
+            (piece.constant + SHORT_STEP_BYTES, piece.new - SHORT_STEP_BYTES / step as f64);
+        pieces.extend([Piece { constant, new, ..piece }, piece]);
         start = end;
     }
     pieces

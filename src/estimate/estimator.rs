@@ -12,9 +12,13 @@ use crate::engines::{Arm, Engine, Options};
 use crate::trace::limits::{Limits, wired_limit_hint};
 use crate::trace::machine::Machine;
 use crate::trace::{CACHE_STRIDE, DryRuns, Workload};
+use crate::util::units::MIB;
 
 /// What is added to the peak above the weights, for requests that lie between those that are traced.
 const SLACK_SHARE: f64 = 0.02;
+/// Some lengths keep one more command buffer in flight than their neighbours do. That has added up
+/// to 190 MB, and 7% of the peak.
+const LEAST_SLACK_BYTES: u64 = 256 * MIB;
 
 /// The request that needs the most, and its trace.
 pub struct WorstCase {
@@ -95,7 +99,8 @@ impl<'a> Estimator<'a> {
             / request.total().max(CACHE_STRIDE) as u64
             * CACHE_STRIDE as u64;
         let slack = if has_slack {
-            of_a_stride + (trace.peak_bytes as f64 * SLACK_SHARE) as u64
+            let least = LEAST_SLACK_BYTES.min(trace.peak_bytes / 10);
+            of_a_stride + least.max((trace.peak_bytes as f64 * SLACK_SHARE) as u64)
         } else {
             0
         };

@@ -16,21 +16,20 @@ from pathlib import Path
 
 import pytest
 from test_llama_cpp import REPOSITORY, SMOLLM2
-from test_outside_arms import CHECKPOINTS, MIB, run
+from test_outside_arms import CHECKPOINTS, run
 
 
-def best_choice(model, tokens, budget):
-    """It is one with a smaller step, which `estimate` agrees with."""
-    flags = ["--model", model, "--tokens", tokens, "--budget", budget]
-    choice = run("fit", *flags)["choices"][0]
-    engine, step = choice["arm"].split(":step=")
-    arms = f"{choice['arm']},{engine}:step={2 * int(step)}"
-    assert [it["fits"] for it in run("estimate", *flags, "--arms", arms)["cells"]] == [True, False]
-    return choice
+def best_choice(model, tokens):
+    """For a budget that the default step just misses. Returns the command and that budget."""
+    flags = ["fit", "--model", model, "--tokens", tokens, "--generate", 8]
+    budget = run(*flags)["choices"][0]["upper_bytes"] - 1
+    choice = run(*flags, "--budget", budget)["choices"][0]
+    assert ":step=" in choice["arm"]
+    return choice["command"], budget
 
 
 def test_the_command_for_llama_cpp_serves_the_prompt_within_the_budget():
-    command = best_choice(SMOLLM2, 1000, 340 * MIB)["command"]
+    command, budget = best_choice(SMOLLM2, 1000)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     env = os.environ | {"LLAMA_ARG_PORT": str(port)}
@@ -46,16 +45,13 @@ def test_the_command_for_llama_cpp_serves_the_prompt_within_the_budget():
     assert json.load(reply)["usage"]["total_tokens"] == 1008
     status = Path(f"/proc/{server.pid}/status").read_text()
     server.kill()
-    assert int(re.search(r"VmHWM:\s+(\d+)", status)[1]) * 1024 <= 340 * MIB
+    assert int(re.search(r"VmHWM:\s+(\d+)", status)[1]) * 1024 <= budget
 
 
 def test_the_command_for_mlx_lm_takes_the_prompt_within_the_budget(wide_cache, tmp_path):
     for name in ("tokenizer.json", "tokenizer_config.json"):
         (wide_cache / name).write_bytes((CHECKPOINTS / "llama3-bf16" / name).read_bytes())
-    # The interpreter's share depends on what else is installed beside mlx-lm.
-    flags = ["--model", wide_cache, "--tokens", 700, "--arms", "mlx-lm:step=256"]
-    budget = run("estimate", *flags)["cells"][0]["upper_bytes"]
-    command = best_choice(wide_cache, 700, budget)["command"]
+    command, budget = best_choice(wide_cache, 700)
     (tmp_path / "prompt").write_text("~" * 699)
     piped = json.dumps(["sh", "-c", 'exec "$@" < prompt', "sh", *command])
     plan = f"[[arm]]\nname = 'a'\ncommand = {piped}"

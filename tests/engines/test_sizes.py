@@ -68,7 +68,7 @@ def test_a_tied_head_is_counted_once(estimate):
 
 def test_a_context_that_is_not_stated_is_the_familys(estimate):
     config = {"model_type": "gemma3", "text_config": SMALL_GEMMA}
-    assert estimate(config, "mlx-lm", "--budget", "24GiB")["max_tokens"] == {"mlx-lm": 131_072}
+    assert estimate(config, "mlx-lm", "--budget", "24GiB")["max_tokens"] == {"mlx-lm": 131_071}
 
 
 def test_settings_that_would_be_ignored_are_refused(estimate):

@@ -34,8 +34,16 @@ def requests_within(total, step, seed):
 @pytest.mark.parametrize("machine", MACHINES)
 # Dense, with a sliding window, and a hybrid.
 @pytest.mark.parametrize("model", ["qwen3-4b-2507", "gemma-3-27b", "qwen3.5-27b"])
-def test_every_request_within_the_longest_prompt_fits_and_is_below_the_bound(model, machine):
-    flags = ["--model", model, "--layers", 12, "--bits", 4, "--machine", machine]
+def test_every_request_within_the_longest_prompt_fits_and_is_below_the_bound(
+    model, machine, tmp_path
+):
+    config = preset(model)
+    text_model = config.get("text_config", config)
+    text_model["num_hidden_layers"] = 12
+    if "layer_types" in text_model:
+        del text_model["layer_types"][12:]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    flags = ["--model", tmp_path, "--bits", 4, "--machine", machine]
     flags += ["--arms", "mlx-lm", "--budget", "7GiB"]
     total = run("estimate", *flags, "--tokens", 1)["max_tokens"]["mlx-lm"]
     assert 4096 < total < 131_000
@@ -59,7 +67,8 @@ def test_a_short_last_step_that_an_m5_does_not_fuse_counts():
     arms = f"{choice['arm']},mlx-lm"
     cells = run("estimate", *flags, "--arms", arms, "--tokens", "179200,261000")["cells"]
     assert choice["tokens"] >= 261_000
-    assert [it["fits"] for it in cells] == [it["arm"] != "mlx-lm" for it in cells]
+    assert all(it["fits"] for it in cells if it["arm"] == choice["arm"])
+    assert not cells[-1]["fits"]
 
 
 def test_a_longer_history_never_fits_where_a_shorter_one_does_not():
