@@ -5,7 +5,7 @@
 
 Run it on Linux, with a Python that has mlx-lm and transformers, and with llama.cpp and `cc` on the
 PATH. It patches a copy of each engine for the causes below, and writes nothing unless every failure
-has a cause and the patched copy passes.
+has a cause and the patched copy passes. It prints the time that each suite took.
 """
 
 import importlib.util
@@ -159,7 +159,8 @@ def section(binary: str, arm: str) -> list[str]:
     lines += ["", *(f"- `{it.mistake}`: {it.text}." for it in causes)]
     refusals = dict.fromkeys(it["reason"] for it in checks if it["result"] == "cannot_run")
     lines += [f"- Some cases cannot run: {it.rstrip('.')}." for it in refusals]
-    return [*lines, "", f"The suite has {len(checks)} checks, and took {seconds:.0f} s.", ""]
+    print(f"{arm}: {len(checks)} checks in {seconds:.0f} s")
+    return [*lines, ""]
 
 
 def main() -> None:
