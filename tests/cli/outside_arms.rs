@@ -130,7 +130,9 @@ fn a_dry_run_is_remembered_until_something_that_it_depends_on_changes() {
     assert_eq!(["", "", "--cached 5", "--bits 4", "--layers 1"].map(asked_after), [1, 1, 2, 3, 4]);
     desk.write("one/code.py", "patched");
     assert_eq!(asked_after(""), 5);
-    desk.edit_json("found", |it| it["array_folders"] = json!([desk.path("other")]));
+    let mut found = desk.json("found");
+    found["array_folders"] = json!([desk.path("other")]);
+    desk.write("found", found.to_string());
     assert_eq!(["", ""].map(asked_after), [6, 6]);
     desk.write("other/code.py", "the array library is patched");
     assert_eq!(asked_after(""), 7);
