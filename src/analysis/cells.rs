@@ -51,11 +51,11 @@ pub struct Cell<'a> {
     #[serde(flatten)]
     figures: BTreeMap<&'static str, Option<Spread>>,
     pub above_basis: Option<Basis>,
-    /// The arm that this one is held against.
+    /// The arm that this one is compared with.
     pub baseline: Option<String>,
     /// Of the work's peak, against the baseline's: 0.75 is three quarters less.
     pub reduction: Option<f64>,
-    /// Why it is not held against the baseline, though both were measured.
+    /// Why it is not compared with the baseline, though both were measured.
     pub different_work: Option<String>,
     /// Of a sample that was cut short.
     pub peak_so_far_bytes: Option<u64>,

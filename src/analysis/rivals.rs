@@ -27,7 +27,7 @@ pub fn compare_row(archive: &Archive, row: &mut [Cell]) {
 }
 
 /// Of the cells that were given the same work: the first arm's, with the same parameters where it
-/// has them. A setting of the first arm itself is held against its first setting.
+/// has them. A setting of the first arm itself is compared with its first setting.
 fn baseline(row: &[Cell], index: usize) -> Option<usize> {
     let own = &row[index];
     let alike = || (0..index).filter(|&other| work::same_as_planned(own, &row[other]));
@@ -43,7 +43,7 @@ fn baseline(row: &[Cell], index: usize) -> Option<usize> {
     alike().find(agrees).or(Some(first))
 }
 
-/// Holds a cell's repetitions against each other, then the cell against the first comparable one.
+/// Compares a cell's repetitions with each other, then the cell with the first comparable one.
 fn agreement(archive: &Archive, row: &[Cell], index: usize) -> Option<Agreement> {
     let (cell, own) = (&row[index], row[index].first()?);
     let not_compared = |why: &str| Some(Agreement::new(Likeness::NotCompared, Some(why.into())));
