@@ -179,7 +179,10 @@ def qwen_layers(config: Config) -> Iterator[list[Tensor]]:
     }
     norm: Tensor = ("post_attention_norm.weight", (hidden,), GAIN)
     feed_forward = qwen_experts(config) if "num_experts" in config else mlp(config)
-    return ([*mixers[kind], norm, *feed_forward] for kind in config["layer_types"])
+    interval = config.get("full_attention_interval", 4)
+    numbers = range(1, config["num_hidden_layers"] + 1)
+    by_interval = ["linear_attention" if it % interval else "full_attention" for it in numbers]
+    return ([*mixers[kind], norm, *feed_forward] for kind in config.get("layer_types", by_interval))
 
 
 def qwen_experts(config: Config) -> list[Tensor]:
