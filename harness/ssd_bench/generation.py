@@ -35,10 +35,9 @@ def ranked(token: int, values: list[float]) -> dict[str, object]:
 
 
 def is_a_refusal(error: BaseException) -> bool:
-    """An engine refuses with a `raise` of its own. An error in our own call counts as one."""
+    """An engine refuses with a `raise` of its own."""
     last = traceback.extract_tb(error.__traceback__)[-1]
-    is_ours = Path(last.filename).is_relative_to(Path(__file__).parent)
-    return is_ours or (last.line or "").startswith(("raise ", "assert "))
+    return (last.line or "").startswith(("raise ", "assert "))
 
 
 def serve(load: Callable[[Path], Any], answer: Callable[[Any, Request], list[Reply]]) -> None:

@@ -71,10 +71,18 @@ def test_a_refusal_is_no_failure_and_an_error_is_no_pass(tmp_path, monkeypatch, 
     monkeypatch.setenv("PYTHONPATH", CONFORMANCE["patched"]("mlx-lm", tmp_path)["PYTHONPATH"])
     scan, shape = tmp_path / "mlx_lm/models/ssm.py", "    b, l, h, dh = x.shape\n"
     scan.write_text(scan.read_text().replace(shape, f"{shape}    if b > 1:\n        {statement}\n"))
-    flags = ["--arms", "mlx-lm:chunk=16", "--model", CHECKPOINTS / "mamba2-f32"]
+    flags = ["--arms", "mlx-lm:chunk=16", "--model", CHECKPOINTS / "nemotron-moe-bf16"]
     answer = run("verify", *flags, code=int(verdict != "pass"))
     in_a_batch = {it["result"] for it in checks_of(answer) if it["kind"] == "in a batch"}
     assert (answer["verdict"], in_a_batch) == (verdict, {"cannot_run"})
+
+
+def test_an_entry_point_that_we_cannot_call_is_no_pass(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", CONFORMANCE["patched"]("mlx-lm", tmp_path)["PYTHONPATH"])
+    source = tmp_path / "mlx_lm/generate.py"
+    source.write_text(source.read_text().replace("next_generated", "renamed"))
+    flags = ["--arms", "mlx-lm:chunk=16", "--model", CHECKPOINTS / "nemotron-moe-bf16"]
+    assert run("verify", *flags, code=1)["verdict"] == "not_settled"
 
 
 def test_a_commands_overflow_shows_on_a_gentle_synthetic_model(tmp_path):
