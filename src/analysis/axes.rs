@@ -6,6 +6,7 @@ use super::cells::Cell;
 use super::figures::{DEVICE_PEAK, PREFILL_SPEED, PROCESS_PEAK, WORK_PEAK};
 use crate::archive::key::{self, CONCURRENCY, GENERATE, Parameters};
 use crate::archive::sample::Status;
+use crate::util::grouped;
 use crate::util::law::Law;
 use crate::util::units::{self, signed_size};
 
@@ -32,26 +33,15 @@ pub struct RequestCost<'a> {
     pub device_bytes_per_request: Option<f64>,
 }
 
-/// The measured cells, in groups that `key` does not tell apart.
-fn grouped<'a, 'c, K: PartialEq>(
-    cells: &'c [Cell<'a>],
-    key: impl Fn(&Cell<'a>) -> K,
-) -> Vec<Vec<&'c Cell<'a>>> {
-    let mut groups: Vec<(K, Vec<&Cell>)> = Vec::new();
-    for cell in cells.iter().filter(|cell| cell.status == Status::Ok) {
-        let own = key(cell);
-        match groups.iter_mut().find(|(other, _)| *other == own) {
-            Some((_, group)) => group.push(cell),
-            None => groups.push((own, vec![cell])),
-        }
-    }
-    groups.into_iter().map(|(_, group)| group).collect()
+fn measured<'a, 'c>(cells: &'c [Cell<'a>]) -> impl Iterator<Item = &'c Cell<'a>> {
+    cells.iter().filter(|cell| cell.status == Status::Ok)
 }
 
 /// One for each arm that has settings to choose from, and each load that it ran under.
 pub fn fastest<'a>(cells: &[Cell<'a>]) -> Vec<FastestSetting<'a>> {
     let is_setting = |name: &String| name != CONCURRENCY && name != GENERATE;
-    let groups = grouped(cells, |cell| (&cell.arm.name, cell.generate, cell.arm.concurrency()));
+    let groups =
+        grouped(measured(cells), |cell| (&cell.arm.name, cell.generate, cell.arm.concurrency()));
     let with_settings =
         groups.iter().filter(|group| group[0].arm.parameters.keys().any(is_setting));
     let choices = with_settings.filter_map(|group| {
@@ -78,7 +68,7 @@ pub fn request_costs<'a>(cells: &[Cell<'a>]) -> Vec<RequestCost<'a>> {
         parameters.remove(CONCURRENCY);
         parameters
     };
-    let groups = grouped(cells, |cell| (&cell.arm.name, cell.key.tokens, others(cell)));
+    let groups = grouped(measured(cells), |cell| (&cell.arm.name, cell.key.tokens, others(cell)));
     let costs = groups.iter().filter_map(|group| {
         let slope = |figure| {
             let points = group.iter().filter_map(|cell| {

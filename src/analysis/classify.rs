@@ -4,6 +4,8 @@
 //! grows fast, the series bends as a parabola does, though both are linear. So a bend alone is not
 //! called quadratic.
 
+use itertools::Itertools;
+
 use crate::archive::plan::Class;
 use crate::util::law::{LEAST_NOISE, Law, Point};
 
@@ -36,9 +38,8 @@ impl Series<'_> {
     /// By its shape alone: quadratic where it bends by four times the noise, and flat where the line
     /// rises by no more than the noise.
     pub fn apparent(&self) -> (Class, Option<Law>) {
-        let mut lengths: Vec<_> = self.points.iter().map(|point| point.0).collect();
-        lengths.sort_by(f64::total_cmp);
-        lengths.dedup();
+        let lengths =
+            self.points.iter().map(|it| it.0).sorted_by(f64::total_cmp).dedup().collect_vec();
         let [shortest, _, .., longest] = lengths[..] else { return (Class::TooFewPoints, None) };
         let (line, parabola, span) =
             (Law::line(self.points), Law::parabola(self.points), longest - shortest);

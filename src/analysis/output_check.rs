@@ -1,5 +1,7 @@
 //! What the comparison of a sweep's outputs showed, and what it could not.
 
+use itertools::Itertools;
+
 use super::Summary;
 use super::cells::Cell;
 use super::outputs::{Likeness, logit_tolerance};
@@ -30,8 +32,7 @@ fn unconfirmed(summary: &Summary) -> Vec<String> {
         summary.in_f32.iter().filter(is_twin).any(|it| has(it, &COMPARED))
     };
     let open = summary.all_cells().filter(|it| has(it, &COMPARED) && !is_confirmed(it));
-    let labels: std::collections::BTreeSet<_> = open.map(|it| it.key.arm_label()).collect();
-    labels.into_iter().collect()
+    open.map(|it| it.key.arm_label()).sorted().dedup().collect()
 }
 
 /// The start of the finding's last sentence.
@@ -82,8 +83,7 @@ pub fn method(summary: &Summary) -> String {
     );
     let wide = || summary.in_f32.iter().filter(|it| has(it, &COMPARED));
     if let Some(apart) = logits_apart(wide()) {
-        let mut lengths: Vec<_> = wide().map(|it| count(it.key.tokens)).collect();
-        lengths.dedup();
+        let lengths = wide().map(|it| count(it.key.tokens)).dedup();
         text += &format!(
             " In f32, at {} tokens, they were up to {apart:.1e} apart, and {}.",
             listed(lengths),

@@ -1,5 +1,6 @@
 //! Whether two samples gave the same answer.
 
+use itertools::Itertools;
 use serde::Serialize;
 
 use crate::archive::builtin::Dtype;
@@ -77,7 +78,7 @@ pub fn compare(
     } else {
         let (tied, split) = split(reference, other, dtype);
         let tie = tied && difference.is_some() && excess.is_none();
-        let detail = [Some(split), excess].into_iter().flatten().collect::<Vec<_>>().join("; ");
+        let detail = [Some(split), excess].into_iter().flatten().join("; ");
         (if tie { Likeness::Tie } else { Likeness::Differs }, Some(detail))
     };
     Agreement {

@@ -1,5 +1,7 @@
 //! Where a sweep ran and on what: the line that a reader needs before any figure.
 
+use itertools::Itertools;
+
 use super::cells::Cell;
 use crate::archive::device::Device;
 use crate::archive::manifest::{Host, Manifest};
@@ -46,12 +48,10 @@ pub fn sentence(manifest: &Manifest, cells: &[Cell]) -> String {
             None if arm.server().is_some() => "the plan's own servers".into(),
             None => "the plan's own commands".into(),
         };
-        for (list, item) in [(&mut devices, device.to_owned()), (&mut engines, name)] {
-            if !list.contains(&item) {
-                list.push(item);
-            }
-        }
+        devices.push(device.to_owned());
+        engines.push(name);
     }
+    let [devices, engines] = [devices, engines].map(|it| it.into_iter().unique().collect_vec());
     let not_metal = if devices == ["a CPU"] { ", not on Metal or a GPU" } else { "" };
     let model = manifest.model.as_ref().filter(|_| uses_the_weights(manifest));
     let weights = model.map(|model| {

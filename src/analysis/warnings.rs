@@ -1,5 +1,7 @@
 //! What a reader should know before trusting the figures. None of it fails a sweep.
 
+use itertools::Itertools;
+
 use super::Summary;
 use super::cells::Cell;
 use super::figures::{self, DEVICE_PEAK, LOAD_PEAK, PROCESS_PEAK, WORK_PEAK};
@@ -13,6 +15,7 @@ use crate::archive::plan::ArmPlan;
 use crate::archive::protocol::Line;
 use crate::archive::sample::Sample;
 use crate::engines;
+use crate::util::grouped;
 use crate::util::units::{MIB, count, listed, size, tokens};
 
 /// A marker that starts so is for the report's reader.
@@ -60,10 +63,8 @@ pub fn of_plan(manifest: &Manifest) -> Vec<String> {
             shard.index, shard.count
         ));
     }
-    let mut hosts: Vec<_> =
-        manifest.merged.iter().map(|shard| describe_host(&shard.host)).collect();
-    hosts.sort();
-    hosts.dedup();
+    let hosts =
+        manifest.merged.iter().map(|it| describe_host(&it.host)).sorted().dedup().collect_vec();
     if hosts.len() > 1 {
         warnings.push(format!(
             "The hosts differ, so growth laws and speeds mix machines: {}. Arms of one length ran on one host.",
@@ -77,18 +78,12 @@ pub fn of(manifest: &Manifest, summary: &Summary) -> Vec<String> {
     let mut warnings = of_plan(manifest);
     for (index, arm) in manifest.plan.arms.iter().enumerate() {
         let own: Vec<_> = summary.all_cells().filter(|cell| cell.arm_index == index).collect();
-        // Each remark, with the cells that it is true of.
-        let mut remarks: Vec<(String, Vec<&Cell>)> = Vec::new();
-        for cell in &own {
-            let is_new = |remark: &String| !manifest.arms[index].remarks.contains(remark);
-            for remark in about(cell, manifest.plan.arms.len()).into_iter().filter(is_new) {
-                match remarks.iter_mut().find(|(known, _)| *known == remark) {
-                    Some((_, cells)) => cells.push(cell),
-                    None => remarks.push((remark, vec![cell])),
-                }
-            }
-        }
-        for (remark, cells) in remarks {
+        let remarks = own.iter().flat_map(|&cell| {
+            about(cell, manifest.plan.arms.len()).into_iter().map(move |remark| (remark, cell))
+        });
+        let new = remarks.filter(|(remark, _)| !manifest.arms[index].remarks.contains(remark));
+        for group in grouped(new, |(remark, _)| remark.clone()) {
+            let (remark, cells) = (&group[0].0, group.iter().map(|it| it.1).collect_vec());
             warnings.push(format!("For {} {}, {remark}.", arm.label(), place(&cells, own.len())));
         }
     }

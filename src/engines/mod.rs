@@ -24,6 +24,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
+use itertools::Itertools;
 
 use crate::archive::manifest::ArmFacts;
 use crate::archive::plan::ArmPlan;
@@ -32,6 +33,7 @@ use crate::model::ModelRef;
 use crate::model::encoding::Dtype;
 use crate::model::source::Need;
 use crate::trace::{DryRuns, Workload};
+use crate::util::grouped;
 use crate::util::spelling::position;
 use crate::util::units;
 use remedy::{Remedy, Symptom};
@@ -254,26 +256,16 @@ pub fn recorded(spec: Option<&str>) -> Box<dyn Explain> {
 
 /// A line for each engine, on how its traces were made. Each trace comes with its `method`.
 pub fn methods<'a>(traces: impl Iterator<Item = (String, &'a Trace)>) -> Vec<String> {
-    let mut assumed: Vec<(String, Vec<&str>)> = Vec::new();
-    for (method, trace) in traces {
+    let lines = traces.map(|(method, trace)| {
         let engine = &trace.engine;
-        let line = format!("{} {} ({}): {method}.", engine.name, engine.version, engine.device);
-        let index = assumed.iter().position(|(it, _)| *it == line).unwrap_or(assumed.len());
-        assumed.extend((index == assumed.len()).then_some((line, Vec::new())));
-        for assumption in &trace.assumptions {
-            if !assumed[index].1.contains(&assumption.as_str()) {
-                assumed[index].1.push(assumption);
-            }
-        }
-    }
-    let sentence = |(line, assumptions): (String, Vec<&str>)| {
-        if assumptions.is_empty() {
-            line
-        } else {
-            format!("{line} It assumes {}.", assumptions.join("; and "))
-        }
+        (format!("{} {} ({}): {method}.", engine.name, engine.version, engine.device), trace)
+    });
+    let sentence = |group: Vec<(String, &Trace)>| {
+        let (line, assumed) =
+            (&group[0].0, group.iter().flat_map(|it| &it.1.assumptions).unique().join("; and "));
+        if assumed.is_empty() { line.clone() } else { format!("{line} It assumes {assumed}.") }
     };
-    assumed.into_iter().map(sentence).collect()
+    grouped(lines, |it| it.0.clone()).into_iter().map(sentence).collect()
 }
 
 /// What was remarked of each arm as it was located, from its label and facts.

@@ -4,10 +4,9 @@ use super::chart::axis::{Scale, Unit};
 use super::chart::{Chart, Point, Series, Style};
 use super::document::{ABSENT, Block, Document, Table, or_absent, size_unless_zero};
 use super::plots::TOKENS;
-use crate::analysis::buffers::{
-    Difference, ExplainedCell, Explanation, HeldBuffer, Takeover, Untraced,
-};
+use crate::analysis::buffers::{Difference, ExplainedCell, Explanation, HeldBuffer, Takeover};
 use crate::archive::trace::{Source, Trace};
+use crate::util::grouped;
 use crate::util::units::{self, count, counted, listed, percent, signed_size, size};
 
 const MOST_ROWS: usize = 8;
@@ -16,35 +15,26 @@ const PEAK_WIDENING: usize = 6;
 
 pub fn add(document: &mut Document, explanation: &Explanation, synthetic: bool) {
     let arms = explanation.arms();
-    document
-        .section("The peak above the weights, by traced runs", [Block::Table(peaks(explanation))]);
+    document.table("The peak above the weights, by traced runs", peaks(explanation));
     let mut charts = vec![by_length(&arms)];
     for (index, cell) in arms.iter().filter_map(|cells| cells.last()).enumerate() {
-        document
-            .section(&format!("Alive at the peak of {}", cell.key), [Block::Table(buffers(cell))]);
+        document.table(&format!("Alive at the peak of {}", cell.key), buffers(cell));
         charts.push(stacked(cell, index));
     }
     let mut findings: Vec<_> = explanation.takeovers.iter().map(takeover).collect();
     findings.extend(explanation.differences.iter().map(difference));
     findings.extend(arms.iter().filter_map(|cells| remedy(cells.last()?)));
-    document.section("What changes the peak", [Block::List(findings)]);
+    document.list("What changes the peak", findings);
     charts.retain(Chart::has_data);
     charts.iter_mut().for_each(|chart| chart.label_synthetic(synthetic));
     document.blocks.extend(charts.into_iter().map(Block::Chart));
-    let is_first = |(index, it): &(usize, &Untraced)| {
-        explanation.untraced[..*index].iter().all(|earlier| earlier.reason != it.reason)
-    };
-    let untraced = explanation.untraced.iter().enumerate().filter(is_first).map(|(_, first)| {
-        let others = explanation.untraced.iter().filter(|it| it.reason == first.reason).count() - 1;
-        let others = if others == 0 {
-            String::new()
-        } else {
-            format!(" and {}", counted(others, "other cell"))
-        };
-        format!("{}{others}: {}", first.key, first.reason)
+    let untraced = grouped(&explanation.untraced, |it| it.reason).into_iter().map(|cells| {
+        let others =
+            (cells.len() > 1).then(|| format!(" and {}", counted(cells.len() - 1, "other cell")));
+        format!("{}{}: {}", cells[0].key, others.unwrap_or_default(), cells[0].reason)
     });
-    document.section("Not traced", [Block::List(untraced.collect())]);
-    document.section("How it was traced", [Block::List(explanation.methods.clone())]);
+    document.list("Not traced", untraced.collect());
+    document.list("How it was traced", explanation.methods.clone());
 }
 
 fn peaks(explanation: &Explanation) -> Table {

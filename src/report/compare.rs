@@ -30,9 +30,9 @@ pub fn document(
             );
         format!("{}: {old} against {new}", commits.arm)
     });
-    document.section("Commits", [Block::List(commits.collect())]);
-    document.section("Warnings", [Block::List(comparison.warnings.clone())]);
-    document.section("Memory", [Block::Table(memory(&comparison.pairs))]);
+    document.list("Commits", commits.collect());
+    document.list("Warnings", comparison.warnings.clone());
+    document.table("Memory", memory(&comparison.pairs));
     let mut chart = plots::chart_of(&PROCESS_PEAK, "peak.svg", series(old, new));
     chart.label_synthetic(old.summary.synthetic_weights || new.summary.synthetic_weights);
     document.blocks.extend(chart.has_data().then_some(Block::Chart(chart)));
@@ -40,9 +40,9 @@ pub fn document(
         vec![it.arm.clone(), it.figure.into(), it.old.words().into(), it.new.words().into()]
     });
     let growth = Table::new(&["arm", "figure", "old", "new"], classes);
-    document.section("Growth, over the lengths that both measured", [Block::Table(growth)]);
-    document.section("Regressions", [Block::List(comparison.regressions.clone())]);
-    document.section("Not settled", [Block::List(comparison.unsettled.clone())]);
+    document.table("Growth, over the lengths that both measured", growth);
+    document.list("Regressions", comparison.regressions.clone());
+    document.list("Not settled", comparison.unsettled.clone());
     document.blocks.push(Block::Strong(match fail_above {
         Some(share) => format!(
             "Verdict at a threshold of {}%: {}.",

@@ -1,6 +1,7 @@
 //! `summary.csv`: one row a cell.
 
 use anyhow::Result;
+use itertools::Itertools;
 use serde_json::Value;
 
 use super::document::one_line;
@@ -19,13 +20,8 @@ const FIRST_COLUMNS: &str = "arm tokens prompt status samples counted_tokens wei
     parameters retention/class retention/bytes_per_request";
 
 fn paths() -> Vec<String> {
-    let mut paths: Vec<String> = FIRST_COLUMNS.split(' ').map(Into::into).collect();
-    for median in figures::ALL.iter().map(|figure| format!("{}/median", figure.key)) {
-        if !paths.contains(&median) {
-            paths.push(median);
-        }
-    }
-    paths
+    let medians = figures::ALL.iter().map(|figure| format!("{}/median", figure.key));
+    FIRST_COLUMNS.split(' ').map(String::from).chain(medians).unique().collect()
 }
 
 /// The cells of a `summary.json`.

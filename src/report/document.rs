@@ -1,5 +1,7 @@
 //! A report before it has a format. All strings in it are plain text.
 
+use itertools::Itertools;
+
 use super::chart::Chart;
 use crate::util::units::size;
 
@@ -83,7 +85,7 @@ pub fn one_line(text: &str) -> String {
 
 /// The same for each line of a text.
 pub fn lines_as_text(text: &str) -> String {
-    text.split('\n').map(one_line).collect::<Vec<_>>().join("\n")
+    text.split('\n').map(one_line).join("\n")
 }
 
 impl Document {
@@ -117,16 +119,18 @@ impl Document {
         })
     }
 
-    /// A heading and its blocks, unless the first of them is an empty list or table.
+    /// A heading and its blocks, unless there are none.
     pub fn section(&mut self, heading: &str, blocks: impl IntoIterator<Item = Block>) {
         let mut blocks = blocks.into_iter().peekable();
-        match blocks.peek() {
-            None => {}
-            Some(Block::List(items)) if items.is_empty() => {}
-            Some(Block::Table(table)) if table.rows.is_empty() => {}
-            Some(_) => {
-                self.blocks.extend([Block::Heading(heading.into())].into_iter().chain(blocks))
-            }
-        }
+        self.blocks.extend(blocks.peek().map(|_| Block::Heading(heading.into())));
+        self.blocks.extend(blocks);
+    }
+
+    pub fn list(&mut self, heading: &str, items: Vec<String>) {
+        self.section(heading, (!items.is_empty()).then_some(Block::List(items)));
+    }
+
+    pub fn table(&mut self, heading: &str, table: Table) {
+        self.section(heading, (!table.rows.is_empty()).then_some(Block::Table(table)));
     }
 }

@@ -37,8 +37,8 @@ pub fn document(estimate: &Estimate, fitting: Vec<Block>) -> Document {
     ];
     blocks.extend(fitting);
     let mut document = Document { title: String::new(), blocks };
-    document.section("Warnings", [Block::List(estimate.warnings.clone())]);
-    document.section("How it was predicted", [Block::List(estimate.methods.clone())]);
+    document.list("Warnings", estimate.warnings.clone());
+    document.list("How it was predicted", estimate.methods.clone());
     document
 }
 

@@ -14,7 +14,7 @@ pub fn document(subject: &str, is_dry: bool, answer: &Explained, fitting: Vec<Bl
     document.blocks.extend(remarks.iter().filter(|it| it.0).map(|it| Block::Subtitle(it.1.into())));
     buffers::add(&mut document, answer.explanation, answer.synthetic_weights);
     document.blocks.extend(fitting);
-    document.section("Warnings", [Block::List(answer.warnings.clone())]);
-    document.section("Failures", [Block::List(answer.failures.clone())]);
+    document.list("Warnings", answer.warnings.clone());
+    document.list("Failures", answer.failures.clone());
     document
 }

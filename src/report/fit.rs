@@ -1,5 +1,7 @@
 //! What `fit` says, on a terminal or a page.
 
+use itertools::Itertools;
+
 use super::document::{Block, Document, Table};
 use crate::archive::manifest::shell_line;
 use crate::estimate::fit::{Answer, Request, Row};
@@ -40,9 +42,9 @@ pub fn document(answer: &Answer, request: &Request) -> Document {
     for row in &answer.choices {
         document.blocks.extend(advice(row, answer.choices.len() > 1));
     }
-    document.section("Not answered", [Block::List(answer.failures.clone())]);
-    document.section("Warnings", [Block::List(answer.warnings.clone())]);
-    document.section("How it was predicted", [Block::List(answer.methods.clone())]);
+    document.list("Not answered", answer.failures.clone());
+    document.list("Warnings", answer.warnings.clone());
+    document.list("How it was predicted", answer.methods.clone());
     document
 }
 
@@ -80,9 +82,7 @@ fn advice(row: &Row, is_one_of_several: bool) -> Vec<Block> {
         );
         let hint = row.choice.prediction.wired_limit_hint(&row.choice.trace);
         let hint = hint.map(|it| format!("It would fit after `{it}`."));
-        return vec![Block::Strong(
-            [sentence].into_iter().chain(hint).collect::<Vec<_>>().join(" "),
-        )];
+        return vec![Block::Strong([sentence].into_iter().chain(hint).join(" "))];
     }
     let heading = if is_one_of_several { format!("For {subject}, type") } else { "Type".into() };
     let notes = row.notes.iter().cloned().map(Block::Note);

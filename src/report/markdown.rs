@@ -1,5 +1,7 @@
 //! A document as GitHub's Markdown.
 
+use itertools::Itertools;
+
 use super::document::{Block, Document, Table, lines_as_text, one_line};
 
 pub fn render(document: &Document) -> String {
@@ -18,9 +20,7 @@ pub fn render(document: &Document) -> String {
         Block::Heading(text) => format!("## {}", escape(text)),
         Block::Subtitle(text) | Block::Paragraph(text) | Block::Note(text) => escape(text),
         Block::Strong(text) => format!("**{}**", escape(text)),
-        Block::List(items) => {
-            items.iter().map(|item| format!("- {}", escape(item))).collect::<Vec<_>>().join("\n")
-        }
+        Block::List(items) => items.iter().map(|item| format!("- {}", escape(item))).join("\n"),
         Block::Table(it) => table(it),
         Block::Chart(chart) | Block::LeadChart(chart) => {
             format!("![{}]({})", escape(&chart.title), chart.file)
@@ -37,15 +37,13 @@ pub fn render(document: &Document) -> String {
 }
 
 fn table(table: &Table) -> String {
-    let row = |cells: &Vec<String>| {
-        format!("| {} |", cells.iter().map(|cell| escape(cell)).collect::<Vec<_>>().join(" | "))
-    };
+    let row =
+        |cells: &Vec<String>| format!("| {} |", cells.iter().map(|cell| escape(cell)).join(" | "));
     let rule: String =
         table.numeric.iter().map(|&numeric| if numeric { "--:|" } else { "---|" }).collect();
     [row(&table.headers), format!("|{rule}")]
         .into_iter()
         .chain(table.rows.iter().map(row))
-        .collect::<Vec<_>>()
         .join("\n")
 }
 

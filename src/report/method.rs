@@ -1,5 +1,7 @@
 //! The part of a report that says what ran, where, and what the figures mean there.
 
+use itertools::Itertools;
+
 use crate::analysis::Summary;
 use crate::analysis::setting::{describe_host, engine_of};
 use crate::archive::builtin::{Builtin, Logits, Scores};
@@ -74,10 +76,7 @@ fn hosts(manifest: &Manifest) -> Vec<String> {
 }
 
 fn asked_to_decode(summary: &Summary) -> String {
-    let mut counts: Vec<_> = summary.cells.iter().map(|cell| cell.generate).collect();
-    counts.sort_unstable();
-    counts.dedup();
-    counts.iter().map(|&tokens| units::tokens(tokens)).collect::<Vec<_>>().join(" or ")
+    summary.cells.iter().map(|it| it.generate).sorted().dedup().map(units::tokens).join(" or ")
 }
 
 fn describe_model(model: &ModelFacts) -> String {

@@ -90,27 +90,26 @@ fn document(manifest: &Manifest, summary: &Summary) -> Document {
     blocks.extend(charts.next().map(Block::LeadChart));
 
     let mut document = Document { title, blocks };
-    document.section("Markers", [Block::List(markers::lines(manifest, summary))]);
+    document.list("Markers", markers::lines(manifest, summary));
     document
         .section("How the outputs were checked", [Block::Paragraph(summary.output_check.clone())]);
     document.section("To repeat this sweep", [Block::Code(commands(manifest))]);
     document.blocks.push(Block::Fold);
     let warnings = units::counted(summary.warnings.len(), "warning");
-    document.section(&warnings, [Block::List(summary.warnings.clone())]);
-    document
-        .section("What this sweep does not show", [Block::List(overview::gaps(manifest, summary))]);
-    document.section("Memory: medians of fresh processes", [Block::Table(tables::memory(summary))]);
+    document.list(&warnings, summary.warnings.clone());
+    document.list("What this sweep does not show", overview::gaps(manifest, summary));
+    document.table("Memory: medians of fresh processes", tables::memory(summary));
     add_buffers(&mut document, summary);
-    document.section("Parameters", [Block::List(tables::parameters(summary))]);
-    document.section("Memory kept over many requests", [Block::Table(tables::retention(summary))]);
-    document.section("Growth with the prompt's length L", [Block::Table(tables::growth(summary))]);
-    document.section("Laws predicted from shapes", [Block::Table(tables::predictions(summary))]);
+    document.list("Parameters", tables::parameters(summary));
+    document.table("Memory kept over many requests", tables::retention(summary));
+    document.table("Growth with the prompt's length L", tables::growth(summary));
+    document.table("Laws predicted from shapes", tables::predictions(summary));
     document.section("More plots", charts.map(Block::Chart));
-    document.section("Outputs on real prompts", [Block::Table(tables::prompts(summary))]);
-    document.section("Load, peak, prediction and speed", [Block::Table(tables::details(summary))]);
-    document.section("Cells that were not measured", [Block::List(not_measured)]);
-    document.section("What ran", [Block::List(method::setup(manifest, summary))]);
-    document.section("What the figures mean", [Block::List(method::meanings(manifest))]);
+    document.table("Outputs on real prompts", tables::prompts(summary));
+    document.table("Load, peak, prediction and speed", tables::details(summary));
+    document.list("Cells that were not measured", not_measured);
+    document.list("What ran", method::setup(manifest, summary));
+    document.list("What the figures mean", method::meanings(manifest));
     document
 }
 
@@ -139,12 +138,12 @@ pub fn for_terminal(manifest: &Manifest, summary: &Summary) -> String {
     document.blocks.extend(overview::table(manifest, summary).map(Block::Table));
     let (failures, not_measured) = overview::problems(summary);
     add_buffers(&mut document, summary);
-    document.section("Parameters", [Block::List(tables::parameters(summary))]);
-    document.section("Memory kept over many requests", [Block::Table(tables::retention(summary))]);
-    document.section("Outputs on real prompts", [Block::Table(tables::prompts(summary))]);
-    document.section("Not measured", [Block::List(not_measured)]);
-    document.section("Warnings", [Block::List(summary.warnings.clone())]);
-    document.section("Failures", [Block::List(failures)]);
+    document.list("Parameters", tables::parameters(summary));
+    document.table("Memory kept over many requests", tables::retention(summary));
+    document.table("Outputs on real prompts", tables::prompts(summary));
+    document.list("Not measured", not_measured);
+    document.list("Warnings", summary.warnings.clone());
+    document.list("Failures", failures);
     document.blocks.extend([
         Block::Subtitle(summary.setting.clone()),
         Block::Paragraph(summary.finding.clone()),

@@ -1,5 +1,7 @@
 //! The opening of a report: the commits, the failures and a row for each arm.
 
+use itertools::Itertools;
+
 use super::document::{ABSENT, Table, or_absent};
 use crate::analysis::Summary;
 use crate::analysis::cells::Cell;
@@ -45,9 +47,8 @@ pub fn commits(manifest: &Manifest) -> Option<String> {
         };
         Some(format!("{} is commit {:.12}{subject}{changes}", arm.name, revision.commit))
     });
-    let mut arms: Vec<_> = arms.collect();
-    arms.dedup();
-    (!arms.is_empty()).then(|| format!("{}.", listed(arms)))
+    let arms = listed(arms.dedup());
+    (!arms.is_empty()).then(|| format!("{arms}."))
 }
 
 /// The failures, and the cells that were not measured and are no failure. Cells with one cause share a line.
@@ -114,12 +115,9 @@ pub fn table(manifest: &Manifest, summary: &Summary) -> Option<Table> {
     summary.cells.iter().find(|cell| cell.samples > 0)?;
     let (figure, label) = main_figure(summary);
     let lengths: Vec<_> = summary.cells_of(0).map(|cell| cell.key.tokens).collect();
-    let mut shown: Vec<_> = (0..MOST_COLUMNS)
-        .map(|column| lengths[column * (lengths.len() - 1) / (MOST_COLUMNS - 1)])
-        .collect();
-    shown.extend(headline_cells(&summary.cells).map(|(cell, _)| cell.key.tokens));
-    shown.sort_unstable();
-    shown.dedup();
+    let spaced = (0..MOST_COLUMNS).map(|it| lengths[it * (lengths.len() - 1) / (MOST_COLUMNS - 1)]);
+    let headline = headline_cells(&summary.cells).map(|(cell, _)| cell.key.tokens);
+    let shown = spaced.chain(headline).sorted().dedup().collect_vec();
     let mut headers = vec![format!("{label}, by tokens")];
     headers.extend(shown.iter().map(|&tokens| format!(">{}", count(tokens))));
     headers.extend(["growth".into(), "longest prompt in the budget".into()]);

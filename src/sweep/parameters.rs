@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
+use itertools::Itertools;
 use serde_json::Value;
 
 use super::arm::ArmSettings;
@@ -60,10 +61,8 @@ pub fn checked(name: &str, mut values: Vec<Value>) -> Result<(String, Vec<Value>
                 .into();
         }
     }
-    for (index, value) in values.iter().enumerate() {
-        let is_repeated =
-            values[..index].iter().any(|other| key::typed(other) == key::typed(value));
-        ensure!(!is_repeated, "the parameter `{name}` has the value {value} twice");
+    if let Some(value) = values.iter().duplicates_by(|it| key::typed(it)).next() {
+        bail!("the parameter `{name}` has the value {value} twice");
     }
     Ok((name.into(), values))
 }
@@ -121,17 +120,6 @@ fn axes_of(arm: &ArmSettings, axes: &Axes) -> Axes {
 }
 
 fn settings(axes: &Axes) -> Vec<Parameters> {
-    let mut all = vec![Parameters::new()];
-    for (name, values) in axes {
-        let with = |setting: &Parameters, value: &Value| {
-            let mut setting = setting.clone();
-            setting.insert(name.clone(), value.clone());
-            setting
-        };
-        all = all
-            .iter()
-            .flat_map(|setting| values.iter().map(|value| with(setting, value)))
-            .collect();
-    }
-    all
+    let each = axes.iter().map(|(name, values)| values.iter().map(|it| (name.clone(), it.clone())));
+    each.multi_cartesian_product().map(Parameters::from_iter).collect()
 }

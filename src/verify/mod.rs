@@ -9,7 +9,7 @@ mod tests;
 use serde::Serialize;
 
 use crate::analysis::Verdict;
-use crate::util::{interrupt, units};
+use crate::util::{grouped, interrupt, units};
 use scan::mistakes::Mistake;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -113,21 +113,6 @@ impl Check {
         let family = self.family.as_ref().map(|it| format!(" of {it}"));
         format!("the case \"{}\"{}", self.case, family.unwrap_or_default())
     }
-}
-
-/// The items that have the same key, in the order in which each key first comes.
-fn grouped<T, K: PartialEq>(
-    items: impl IntoIterator<Item = T>,
-    key: impl Fn(&T) -> K,
-) -> Vec<Vec<T>> {
-    let mut groups: Vec<Vec<T>> = Vec::new();
-    for item in items {
-        match groups.iter_mut().find(|group| key(&group[0]) == key(&item)) {
-            Some(group) => group.push(item),
-            None => groups.push(vec![item]),
-        }
-    }
-    groups
 }
 
 impl Section {

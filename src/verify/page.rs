@@ -1,8 +1,11 @@
 //! What `verify` prints, and its page for a bug report.
 
-use super::{Answer, Check, Mark, Section, grouped};
+use itertools::Itertools;
+
+use super::{Answer, Check, Mark, Section};
 use crate::archive::manifest::shell_line;
 use crate::report::document::{ABSENT, Block, Document, Table};
+use crate::util::grouped;
 use crate::util::units;
 
 pub fn blocks(answer: &Answer) -> Vec<Block> {
@@ -44,7 +47,7 @@ pub fn document(answer: &Answer, command: &[String], start: &[String]) -> Docume
 fn section(section: &Section) -> Vec<Block> {
     let is_a_control = |it: &&Check| [Mark::Caught, Mark::Hidden].contains(&it.result);
     let (controls, checks): (Vec<_>, Vec<_>) = section.checks.iter().partition(is_a_control);
-    let kinds: Vec<_> = grouped(&checks, |it| it.kind).iter().map(|it| it[0].kind).collect();
+    let kinds: Vec<_> = checks.iter().map(|it| it.kind).unique().collect();
     let rows = grouped(checks, |it| (*it).who()).into_iter().map(|checks| {
         let names = [checks[0].subject.clone(), checks[0].family.clone().unwrap_or(ABSENT.into())];
         let of_kind =

@@ -13,6 +13,7 @@ use crate::engines::{
     self,
     remedy::{Remedy, Symptom},
 };
+use crate::util::grouped;
 
 /// A buffer with a smaller share of the peak is not missed when it goes.
 const TELLING_SHARE: f64 = 0.02;
@@ -155,14 +156,7 @@ impl<'a> Explanation<'a> {
 
     /// Each arm's cells, from short to long.
     pub fn arms(&self) -> Vec<Vec<&ExplainedCell<'a>>> {
-        let mut arms: Vec<Vec<&ExplainedCell>> = Vec::new();
-        for cell in &self.cells {
-            match arms.iter_mut().find(|cells| cells[0].key.arm_label() == cell.key.arm_label()) {
-                Some(cells) => cells.push(cell),
-                None => arms.push(vec![cell]),
-            }
-        }
-        arms
+        grouped(&self.cells, |cell| cell.key.arm_label())
     }
 }
 

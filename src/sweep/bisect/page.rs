@@ -28,11 +28,8 @@ pub fn document(found: &Found) -> Document {
     let reasons = skipped.filter_map(|step| {
         Some(format!("{}: {}", &step.commit[..12], step.reason.as_ref()?.lines().next()?))
     });
-    document.section("Skipped", [Block::List(reasons.collect())]);
-    document.section(
-        "Skipped commits hide the answer. It is one of",
-        [Block::List(found.candidates.clone())],
-    );
+    document.list("Skipped", reasons.collect());
+    document.list("Skipped commits hide the answer. It is one of", found.candidates.clone());
     if let Some(step) = steps.iter().find(|step| Some(&step.commit) == found.first_bad.as_ref()) {
         document.blocks.extend(step.reason.clone().map(Block::Paragraph));
         document.blocks.push(Block::Strong(format!(

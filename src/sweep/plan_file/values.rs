@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
+use itertools::Itertools;
 use serde::{Deserialize, Deserializer};
 use toml::{Spanned, Value};
 
@@ -28,9 +29,7 @@ impl From<&Value> for Typed {
     fn from(value: &Value) -> Self {
         Self(match value {
             Value::String(text) => text.clone(),
-            Value::Array(items) => {
-                items.iter().map(|it| Self::from(it).0).collect::<Vec<_>>().join(",")
-            }
+            Value::Array(items) => items.iter().map(|it| Self::from(it).0).join(","),
             other => other.to_string(),
         })
     }

@@ -8,6 +8,7 @@ mod samples;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use itertools::Itertools;
 
 use super::{Check, Mark, Section};
 use crate::analysis::outputs::logit_tolerance;
@@ -123,13 +124,10 @@ fn through_entry_points(
     out: Option<&Path>,
 ) -> Result<Section> {
     let (label, mut generator) = (arm.plan.label(), generation.generator());
-    let library = arm.facts.library.as_ref().map(|it| {
-        it.versions
-            .iter()
-            .map(|(name, version)| format!("{name} {version}"))
-            .collect::<Vec<_>>()
-            .join(", ")
-    });
+    let library =
+        arm.facts.library.as_ref().map(|it| {
+            it.versions.iter().map(|(name, version)| format!("{name} {version}")).join(", ")
+        });
     let version =
         library.or(arm.facts.engine.as_ref().map(|it| format!("{} {}", it.name, it.version)));
     let commit = arm.facts.revision.as_ref().map(|it| format!(" at {}", &it.commit[..12]));
