@@ -82,7 +82,7 @@ def arm_flags(flags: argparse.ArgumentParser) -> argparse.Namespace:
     flags.add_argument("--dry", action="store_true", help="trace each workload that stdin gives")
     flags.add_argument("--requests", action="store_true", help="answer each that stdin gives")
     flags.add_argument("--cached", type=int, default=0, help="tokens in the cache at the start")
-    flags.add_argument("--concurrency", type=int, default=1, help="requests in flight together")
+    flags.add_argument("--concurrency", type=int, default=1, help="number of concurrent requests")
     flags.add_argument("--chip", default="", help="the one that a dry run is for")
     flags.add_argument("--step", type=int, help="tokens to feed at a time")
     flags.add_argument("--logits", choices=["all", "last"], default="last")

@@ -55,7 +55,7 @@ pub struct Commits<'a> {
 pub struct Pair<'a> {
     pub old: &'a Cell<'a>,
     pub new: Option<&'a Cell<'a>>,
-    /// Of what the gate holds, unless the two did different work.
+    /// The figure that the gate checks, unless the two did different work.
     pub memory: Option<(Spread, Spread)>,
     pub different_work: Option<String>,
     pub output: Option<Likeness>,

@@ -122,7 +122,7 @@ fn of_assertions(cell: &Cell) -> Option<String> {
 }
 
 /// Each growth that is under a `max_growth`, with its name and that class. One shard has too few
-/// lengths to say, and the merged archive is held to it.
+/// lengths to say, and the merged archive is checked instead.
 fn asserted_growth<'a>(
     manifest: &'a Manifest,
     summary: &'a Summary,

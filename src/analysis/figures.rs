@@ -36,7 +36,7 @@ pub struct Figure {
     pub growth: Option<&'static str>,
     /// The file of a plain plot of it against the prompt's length.
     pub plot: Option<&'static str>,
-    /// Its name in the sentences of `compare --fail-above`, if that holds it.
+    /// Its name in the sentences of `compare --fail-above`, if the gate checks it.
     pub gated: Option<&'static str>,
     /// Whether it is only a bound where the load's peak hides the work's.
     pub is_of_the_work: bool,

@@ -1,4 +1,4 @@
-//! Holding the cells of one prompt against each other: their memory and their outputs.
+//! Comparing the cells of one prompt: their memory and their outputs.
 
 use super::cells::Cell;
 use super::figures::WORK_PEAK;

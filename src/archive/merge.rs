@@ -112,9 +112,10 @@ pub fn clear_unfinished(out: &Path, manifest: &Manifest) -> Result<bool> {
 
 /// Writes the record of the whole sweep to `out`.
 pub fn write(shards: &[Archive], out: &Path) -> Result<(Writer, Archive)> {
-    let mut writer = match out.join(MANIFEST).exists() {
-        true => Writer::resume(Lock::take(out)?, &Archive::open(out)?)?,
-        false => Writer::create(out, &check(shards)?)?.0,
+    let mut writer = if out.join(MANIFEST).exists() {
+        Writer::resume(Lock::take(out)?, &Archive::open(out)?)?
+    } else {
+        Writer::create(out, &check(shards)?)?.0
     };
     fs::create_dir_all(out.join(SHARDS))
         .with_context(|| format!("cannot write {}", out.display()))?;

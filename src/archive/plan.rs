@@ -95,7 +95,7 @@ pub struct Server {
     /// The tokens that each slot is given before the requests, whose prompts continue them.
     #[serde(default, skip_serializing_if = "super::is_default")]
     pub cached: usize,
-    /// In each process. By default, as many as are in flight together.
+    /// In each process. By default, the concurrency.
     #[serde(default)]
     pub requests: Option<usize>,
     #[serde(default)]

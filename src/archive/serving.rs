@@ -73,7 +73,7 @@ pub struct Serving {
     pub decoded_tokens: Vec<(usize, usize)>,
     /// The most that any reply took from a cache.
     pub most_cached_tokens: Option<usize>,
-    /// Whether the server worked on the requests in flight together, as far as their times show.
+    /// Whether the server worked on concurrent requests together, as far as their times show.
     pub overlapped: Option<bool>,
     /// The requests answered, and the memory then. A long series is thinned evenly.
     pub memory_after: Vec<(usize, u64)>,

@@ -123,9 +123,10 @@ fn against_its_log(part: &Part, sample: &Sample, name: &str, assessor: &Assessor
     if derived.slot != sample.slot {
         return vec![format!("{name} is the log of {}", derived.slot)];
     }
-    let mut found = match part.manifest.tool_version == VERSION {
-        true => differences::between(sample, &derived),
-        false => earlier::sample_differences(part.manifest, sample, derived.clone()),
+    let mut found = if part.manifest.tool_version == VERSION {
+        differences::between(sample, &derived)
+    } else {
+        earlier::sample_differences(part.manifest, sample, derived.clone())
     };
     // A list that is stored only when it has entries would not be missed.
     found.extend(

@@ -31,13 +31,13 @@ Examples:
   ssd-bench verify")]
 pub struct Args {
     /// Check this plan's arms, on a whole model
-    #[arg(value_name = "PLAN.toml", conflicts_with_all = OF_A_SCAN)]
+    #[arg(value_name = "PLAN.toml", conflicts_with_all = SCAN_FLAGS)]
     plan: Option<PathBuf>,
     /// The model to check the arms on [default: tiny synthetic ones of every family, or for a built-in arm the demo]
-    #[arg(long, conflicts_with_all = OF_A_SCAN)]
+    #[arg(long, conflicts_with_all = SCAN_FLAGS)]
     model: Option<String>,
     /// The arms to check on whole models [default: the built-in ones]
-    #[arg(long, value_delimiter = ',', conflicts_with_all = OF_A_SCAN)]
+    #[arg(long, value_delimiter = ',', conflicts_with_all = SCAN_FLAGS)]
     arms: Vec<String>,
     /// The scan that the program computes, or the scans to export
     #[arg(long, value_delimiter = ',', value_parser = choice::<Scan>(), ignore_case = true)]
@@ -67,7 +67,7 @@ pub struct Args {
     program: Vec<String>,
 }
 
-const OF_A_SCAN: [&str; 5] = ["scan", "chunk_size", "dtype", "export", "program"];
+const SCAN_FLAGS: [&str; 5] = ["scan", "chunk_size", "dtype", "export", "program"];
 
 pub fn run(args: Args) -> Result<Verdict> {
     if let Some(folder) = &args.export {

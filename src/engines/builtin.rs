@@ -226,12 +226,11 @@ impl Tracer for Located {
 
 impl Explain for BuiltinArm {
     fn method(&self, trace: &Trace) -> String {
-        let method = match self.is_calibrated(trace) {
-            true => "the ledger of a dry run, which is checked against the allocator's own count",
-            false => {
-                "the ledger of a dry run, which has not been checked on a Mac. Its `runtime` is the \
+        let method = if self.is_calibrated(trace) {
+            "the ledger of a dry run, which is checked against the allocator's own count"
+        } else {
+            "the ledger of a dry run, which has not been checked on a Mac. Its `runtime` is the \
                  margin that mlx-lm's published peaks need, since both graphs go through one replay"
-            }
         };
         method.into()
     }

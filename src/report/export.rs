@@ -21,9 +21,12 @@ pub enum Service {
 
 pub fn render(service: Service, summary: &Summary) -> Value {
     let cells = summary.cells.iter().filter(|cell| cell.status == Status::Ok);
-    let name = |cell: &Cell| match summary.synthetic_weights {
-        true => format!("{} (synthetic weights)", cell.key),
-        false => cell.key.to_string(),
+    let name = |cell: &Cell| {
+        if summary.synthetic_weights {
+            format!("{} (synthetic weights)", cell.key)
+        } else {
+            cell.key.to_string()
+        }
     };
     match service {
         Service::GithubBenchmark => {

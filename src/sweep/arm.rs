@@ -22,7 +22,7 @@ pub struct ArmSettings {
     pub plan: ArmPlan,
     /// For an arm that this tool provides: `streamed:window={step}`.
     pub spec: Option<Spec>,
-    /// The requests in flight together. More than one value is an axis.
+    /// The number of concurrent requests. More than one value is an axis.
     pub concurrency: Vec<usize>,
     pub revision: Option<RevisionSettings>,
 }

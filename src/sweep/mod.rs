@@ -137,9 +137,10 @@ impl Sweep {
             progress.starting(&format!("a traced run of {cell}"));
             let mut own = self.archive.samples.iter().filter(|sample| sample.slot.cell == cell);
             let was_measured = own.all(|sample| sample.status == Status::Ok);
-            let prompt = match was_measured && arm.plan.needs_prompt() {
-                true => self.prompts.of_length(cell.tokens)?,
-                false => None,
+            let prompt = if was_measured && arm.plan.needs_prompt() {
+                self.prompts.of_length(cell.tokens)?
+            } else {
+                None
             };
             let generate = arm.plan.generate(&manifest.plan.cases()[planned.case]);
             let task = Task::new(planned.slot, prompt.as_ref(), generate);

@@ -114,9 +114,12 @@ impl Settings {
         }
         parameters.extend(self.parameters);
         // A path among the flags starts here, and one in the plan at the plan's folder.
-        let here = |path: String| match path.contains('/') && !plan.base.as_os_str().is_empty() {
-            true => std::path::absolute(&path).map_or(path, |path| path.display().to_string()),
-            false => path,
+        let here = |path: String| {
+            if path.contains('/') && !plan.base.as_os_str().is_empty() {
+                std::path::absolute(&path).map_or(path, |path| path.display().to_string())
+            } else {
+                path
+            }
         };
         Ok(Self {
             base: std::path::absolute(plan.base.join("."))?,

@@ -1,4 +1,4 @@
-"""Several requests in flight together, through the generator that mlx-lm's server uses."""
+"""Concurrent requests, through the generator that mlx-lm's server uses."""
 
 import copy
 from typing import Any

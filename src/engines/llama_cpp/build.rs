@@ -13,9 +13,10 @@ use crate::trace::Device;
 use crate::util::units::MIB;
 
 pub const SERVER: &str = "llama-server";
-const INSTALL: &str = match cfg!(target_os = "macos") {
-    true => "brew install llama.cpp",
-    false => "micromamba install -c conda-forge llama.cpp",
+const INSTALL: &str = if cfg!(target_os = "macos") {
+    "brew install llama.cpp"
+} else {
+    "micromamba install -c conda-forge llama.cpp"
 };
 
 /// How often a program that failed without naming a cause is run again.

@@ -172,13 +172,10 @@ impl DryLoad<'_> {
                 bytes = shape.iter().product::<u64>() * size;
             }
             for layer in layers {
-                match self.is_counted(layer) {
-                    true => drop(add(
-                        book,
-                        kind(name, cache.purpose, &cache.dtype, shape.clone(), bytes),
-                        layer,
-                    )),
-                    false => host_bytes += bytes,
+                if self.is_counted(layer) {
+                    add(book, kind(name, cache.purpose, &cache.dtype, shape.clone(), bytes), layer);
+                } else {
+                    host_bytes += bytes;
                 }
             }
         }
@@ -313,15 +310,11 @@ fn add_compute_buffer(book: &mut Book, nodes: &[Node], bytes: u64) -> u64 {
     let mut numbers = vec![0; nodes.len()];
     for &(index, is_made) in events.iter().filter(|(index, _)| nodes[*index].bytes > 0) {
         let Node { name, layer, dtype, shape, bytes, .. } = &nodes[index];
-        match is_made {
-            true => {
-                numbers[index] = add(
-                    book,
-                    kind(name, Purpose::Activations, dtype, shape.clone(), *bytes),
-                    *layer,
-                )
-            }
-            false => book.events.push(-numbers[index]),
+        if is_made {
+            numbers[index] =
+                add(book, kind(name, Purpose::Activations, dtype, shape.clone(), *bytes), *layer)
+        } else {
+            book.events.push(-numbers[index])
         }
     }
     let before_the_head = bytes_before_the_head(nodes);

@@ -122,9 +122,10 @@ impl Explain for LlamaCpp {
     }
 
     fn remedy(&self, symptom: &Symptom) -> Option<Remedy> {
-        match symptom.place.starts_with("kq") && !self.settings.is_flash {
-            true => Remedy::new("flash attention", self.spec.with("attention", "flash")),
-            false => symptom.smaller_step(&self.spec, "step", self.settings.step),
+        if symptom.place.starts_with("kq") && !self.settings.is_flash {
+            Remedy::new("flash attention", self.spec.with("attention", "flash"))
+        } else {
+            symptom.smaller_step(&self.spec, "step", self.settings.step)
         }
     }
 

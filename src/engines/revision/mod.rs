@@ -54,9 +54,10 @@ impl RevisionSettings {
         let commit = repository.commit(if is_working_tree { "HEAD" } else { &name })?;
         let is_head = repository.commit("HEAD").is_ok_and(|head| head == commit);
         let uncommitted = is_head.then(|| Changes::of(&repository)).transpose()?;
-        let (changes, left_out) = match is_working_tree {
-            true => (uncommitted, None),
-            false => (None, uncommitted.and_then(|it| it.of_code().words())),
+        let (changes, left_out) = if is_working_tree {
+            (uncommitted, None)
+        } else {
+            (None, uncommitted.and_then(|it| it.of_code().words()))
         };
         let diff_sha256 = changes.as_ref().map(Changes::sha256).transpose()?;
         let subject = Some(repository.run(&["log", "-1", "--format=%s", &commit])?);

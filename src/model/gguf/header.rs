@@ -138,9 +138,10 @@ impl Header {
             let key = String::from_utf8_lossy(reader.text()?).into_owned();
             let (start, count) = (reader.read.len(), reader.value()?);
             vocabulary = vocabulary.or((key == "tokenizer.ggml.tokens").then_some(count));
-            match key.starts_with("tokenizer.") {
-                true => tokenizer_bytes += (reader.read.len() - start) as u64,
-                false => drop(settings.insert(key, reader.read[start..].to_vec())),
+            if key.starts_with("tokenizer.") {
+                tokenizer_bytes += (reader.read.len() - start) as u64;
+            } else {
+                settings.insert(key, reader.read[start..].to_vec());
             }
         }
         let start = reader.read.len();

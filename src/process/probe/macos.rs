@@ -46,9 +46,12 @@ impl Meter {
     ) -> Option<TreeReading> {
         let alive = members().into_iter().filter_map(|pid| Some((pid, footprint(pid)?)));
         let alive: Vec<_> = alive.filter(|(_, info)| info.ri_proc_exit_abstime == 0).collect();
-        let mark = |(pid, info): &(Pid, libc::rusage_info_v4)| match self.reset.contains(pid) {
-            true => info.ri_interval_max_phys_footprint,
-            false => info.ri_lifetime_max_phys_footprint,
+        let mark = |(pid, info): &(Pid, libc::rusage_info_v4)| {
+            if self.reset.contains(pid) {
+                info.ri_interval_max_phys_footprint
+            } else {
+                info.ri_lifetime_max_phys_footprint
+            }
         };
         let beyond = alive
             .iter()

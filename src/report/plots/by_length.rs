@@ -79,11 +79,10 @@ impl Plots<'_> {
             )
         }));
         let budget = self.manifest.budget_bytes;
-        series.push(match budget as f64 / 2.0 <= highest_measured.max(highest_predicted) {
-            true => Series::level(format!("budget, {}", size(budget)), 14, budget as f64),
-            false => {
-                Series::key(&format!("budget, {} (above the plot)", size(budget)), Style::Level(14))
-            }
+        series.push(if budget as f64 / 2.0 <= highest_measured.max(highest_predicted) {
+            Series::level(format!("budget, {}", size(budget)), 14, budget as f64)
+        } else {
+            Series::key(&format!("budget, {} (above the plot)", size(budget)), Style::Level(14))
         });
         let mut chart = chart_of(&PROCESS_PEAK, "peak.svg", series);
         // A prediction far above everything else would flatten what was measured.

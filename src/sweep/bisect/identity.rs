@@ -17,7 +17,7 @@ use crate::util::files;
 use crate::util::git::Repository;
 
 /// How the variables start that tell one terminal or login from another, and reach no result.
-const OF_THE_SESSION: [&str; 10] =
+const TERMINAL_VARIABLES: [&str; 10] =
     ["_", "OLDPWD", "PWD", "SHLVL", "SSH_", "TERM", "ITERM", "TMUX", "WINDOWID", "XDG_SESSION"];
 
 pub fn of(settings: &Settings, arms: &[ArmSettings]) -> Result<String> {
@@ -25,7 +25,8 @@ pub fn of(settings: &Settings, arms: &[ArmSettings]) -> Result<String> {
     let mut variables: Vec<_> = std::env::vars_os()
         .map(|(name, value)| format!("{}={}", name.display(), value.display()))
         .collect();
-    variables.retain(|variable| !OF_THE_SESSION.iter().any(|start| variable.starts_with(start)));
+    variables
+        .retain(|variable| !TERMINAL_VARIABLES.iter().any(|start| variable.starts_with(start)));
     variables.sort();
     let model = settings.model.as_ref().and_then(|model| model.locate(Need::Config).ok());
     let (host, tuning) = (host::describe(), settings.shared.tuning);

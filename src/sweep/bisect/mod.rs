@@ -171,7 +171,7 @@ impl Judge<'_> {
             measured_again: false,
         };
         let unsettled =
-            self.hold_against(&self.good_archive, self.measurer.measure(commit, None)?, &mut step);
+            self.compare(&self.good_archive, self.measurer.measure(commit, None)?, &mut step);
         let planned = self.good_archive.manifest.plan.reps;
         let more = unsettled.map(|reps| {
             reps.clamp(2 * planned + 3, MOST_TIMES_THE_SAMPLES * planned).min(limits::REPS)
@@ -180,7 +180,7 @@ impl Judge<'_> {
             && let Outcome::Measured(good) = self.measurer.measure(&self.good, more)?
         {
             step.measured_again = true;
-            self.hold_against(&good, self.measurer.measure(commit, more)?, &mut step);
+            self.compare(&good, self.measurer.measure(commit, more)?, &mut step);
         }
         let result = crate::archive::stored_name(step.result);
         console::note(&crate::report::document::one_line(&format!(
@@ -193,7 +193,7 @@ impl Judge<'_> {
     }
 
     /// Fills in the step's result, and returns the repetitions that would settle it, if it is open.
-    fn hold_against(&self, good: &Archive, outcome: Outcome, step: &mut Step) -> Option<usize> {
+    fn compare(&self, good: &Archive, outcome: Outcome, step: &mut Step) -> Option<usize> {
         let archive = match outcome {
             Outcome::Measured(archive) => archive,
             Outcome::Unusable(reason) => {

@@ -64,9 +64,10 @@ impl Cpu {
         [rows, cols]: [usize; 2],
         is_narrow: bool,
     ) -> Result<Tensor> {
-        let values = match is_narrow {
-            true => self.typed::<Bf16>(label, &[rows, cols])?.into(),
-            false => self.floats(label, &[rows, cols])?.into(),
+        let values = if is_narrow {
+            self.typed::<Bf16>(label, &[rows, cols])?.into()
+        } else {
+            self.floats(label, &[rows, cols])?.into()
         };
         Ok(Tensor { values, rows, cols })
     }

@@ -257,9 +257,10 @@ impl Array {
     /// Writes `part` from `first` on. That takes no copy if nothing else refers to this array.
     pub fn update(&mut self, axis: usize, first: usize, part: &Self) -> Result<()> {
         let label = self.node().and_then(|node| node.label.get());
-        *self = match part.shape == self.shape {
-            true => part.clone(),
-            false => self.then(Op::Update { axis, first }, &[part])?,
+        *self = if part.shape == self.shape {
+            part.clone()
+        } else {
+            self.then(Op::Update { axis, first }, &[part])?
         };
         if let Some(node) = self.node() {
             node.label.set(label);
