@@ -85,6 +85,31 @@ def test_an_entry_point_that_we_cannot_call_is_no_pass(tmp_path, monkeypatch):
     assert run("verify", *flags, code=1)["verdict"] == "not_settled"
 
 
+@pytest.mark.parametrize(("status", "unsettled"), [(501, 0), (500, 1)])
+def test_a_servers_internal_error_is_told_from_a_refusal(tmp_path, status, unsettled):
+    server = tmp_path / "llama-server"
+    server.write_text(f"""#!{sys.executable}
+import http.server, sys
+class Handler(http.server.BaseHTTPRequestHandler):
+    def reply(self, status):
+        self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(b'{{"error": {{"message": "no"}}}}')
+    def do_GET(self): self.reply(200)
+    def do_POST(self): self.reply({status})
+print("version: 9222")
+if "--port" in sys.argv:
+    port = int(sys.argv[sys.argv.index("--port") + 1])
+    http.server.HTTPServer(("127.0.0.1", port), Handler).serve_forever()
+""")
+    server.chmod(0o755)
+    model = model_of(tmp_path, "mamba2", ssd_bench_synthetic={"weights": "wide-dt"})
+    answer = run("verify", "--arms", f"llama.cpp:bin={tmp_path}", "--model", model, code=1)
+    assert {it["result"] for it in checks_of(answer)} == {"cannot_run"}
+    assert len(answer["unsettled"]) == unsettled
+
+
 def test_a_commands_overflow_shows_on_a_gentle_synthetic_model(tmp_path):
     """It is transformers, with exp(a - b) computed as exp(a) * exp(-b)."""
     script = tmp_path / "engine.py"

@@ -26,6 +26,11 @@ const SLOT_TOKENS: usize = 512;
 const RANKED_TOKENS: usize = 512;
 const POLL: Duration = Duration::from_millis(20);
 
+/// The error for a request that the server turned down on purpose.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Declined(String);
+
 struct Running<'a> {
     located: &'a Located,
     server: Option<Server>,
@@ -74,7 +79,8 @@ impl Generator for Running<'_> {
                 let _ = server.child.kill().and_then(|()| server.child.wait());
                 return Ok(Outcome::Crash(format!("the server ended: {}", server.complaint())));
             }
-            Err(error) => Outcome::Refusal(format!("{error:#}")),
+            Err(error) if error.is::<Declined>() => Outcome::Refusal(error.to_string()),
+            Err(error) => Outcome::Error(format!("{error:#}")),
         };
         self.server = Some(server);
         Ok(outcome)
@@ -144,8 +150,9 @@ impl Server {
     fn post(&self, path: &str, body: Value) -> Result<Value> {
         match loopback(self.port, "POST", path).send_json(body) {
             Ok(response) => Ok(response.into_json()?),
-            Err(ureq::Error::Status(_, response)) => {
-                Err(anyhow!("{}", response.into_json::<Value>()?["error"]["message"]))
+            Err(ureq::Error::Status(status, response)) => {
+                let message = response.into_json::<Value>()?["error"]["message"].to_string();
+                Err(if status == 500 { anyhow!(message) } else { Declined(message).into() })
             }
             Err(ureq::Error::Transport(error)) => Err(error.into()),
         }
@@ -191,7 +198,7 @@ impl Server {
                 self.complete(json!(request.prompts[slot]), request.replies[slot], fields)?;
             ensure!(
                 reply["timings"]["cache_n"] == request.saved,
-                "the server did not use the restored slot"
+                Declined("the server did not use the restored slot".into())
             );
             steps(&reply)
         };
