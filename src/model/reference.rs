@@ -62,6 +62,8 @@ impl ModelRef {
             Kind::ConfigFile(path)
         } else if presets::config(name).is_some() {
             Kind::Preset
+        } else if name.eq_ignore_ascii_case(DEMO) {
+            Kind::Demo
         } else if let Some(blob) = ollama::find(name) {
             Kind::Gguf(blob)
         } else if let Some((id, quantization)) = quantized {
