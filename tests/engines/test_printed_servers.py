@@ -50,7 +50,7 @@ def chat(url, seed, turns):
 
 
 def check(model, concurrency, clients):
-    load = ["--tokens", 200, "--cached", 400, "--generate", 16, "--concurrency", concurrency]
+    load = ["--tokens", 200, "--cached", 500, "--generate", 16, "--concurrency", concurrency]
     choice = run("fit", "--model", model, *load)["choices"][0]
     with serving(choice["command"]) as (url, pid), ThreadPoolExecutor(clients) as pool:
         lengths = list(pool.map(lambda seed: chat(url, seed, [340, 180, 180]), range(clients + 1)))
@@ -63,7 +63,7 @@ def check(model, concurrency, clients):
         choice["upper_bytes"] / peak,
     )
     # The load, with the room that is left for a chat template.
-    assert all(700 < length <= 856 for length in lengths)
+    assert all(700 < length <= 828 for length in lengths)
     assert peak <= choice["upper_bytes"]
     assert choice["predicted_bytes"] <= 1.5 * peak
 

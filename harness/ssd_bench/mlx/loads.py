@@ -93,8 +93,10 @@ def as_a_server(run: Run, workload: Workload) -> dict[str, object]:
     kept = entries if run.args.server == "keep" else 0
     # An entry is a lazy slice, which pins its whole batch until its conversation goes on. As
     # clients pause one after another, they pin batches of 1, 2, 3 ... rows, of which two are in the
-    # trace. Conversations that never go on can each pin a full batch.
-    usual = kept + (clients - 1) * (clients - 2) // 2 if kept else 0
+    # trace. So is the arriving request's own entry. Conversations that never go on can each pin a
+    # full batch.
+    usual = kept - 1 + (clients - 1) * (clients - 2) // 2 if kept else 0
+    most = max(kept * clients, usual + 1 + bool(kept))
     one = sum(array.nbytes for array in arrays_of(whole.batch.layers))
     run.kept_bytes = usual * one
-    return {"kept_caches": kept, "margin_bytes": max(kept * clients - usual, 1) * one}
+    return {"kept_caches": kept, "margin_bytes": (most - usual) * one}

@@ -113,8 +113,8 @@ impl Library for MlxLm {
         self.kv_bits.map(|_| self.kv_start.unwrap_or(DEFAULT_KV_START))
     }
 
-    fn dry_only_option(&self) -> Option<&'static str> {
-        self.server.map(|_| "server")
+    fn is_a_server(&self) -> bool {
+        self.server.is_some()
     }
 
     fn marker(&self) -> Option<String> {

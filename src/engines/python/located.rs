@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, ensure};
 
 use super::dry_process::DryProcess;
 use super::{Flag, Library, PythonArm, flag, harness, interpreter, splits};
@@ -15,7 +15,7 @@ use crate::engines::memo::Memo;
 use crate::engines::subject::Subject;
 use crate::engines::{Measure, Place, Tracer, Usage};
 use crate::model::source::Need;
-use crate::trace::{DryRuns, Workload};
+use crate::trace::{CACHE_STRIDE, DryRuns, Workload};
 
 pub struct Located<L> {
     pub arm: PythonArm<L>,
@@ -63,11 +63,10 @@ impl<L: Library> Measure for Located<L> {
 
     fn fill_plan(&self, plan: &mut ArmPlan, subject: &Subject) -> Result<()> {
         subject.refuse_gguf()?;
-        if let Some(option) = self.arm.library.dry_only_option() {
-            bail!(
-                "`{option}` is only for dry runs: measure a server with a plan, as docs/servers.md shows"
-            );
-        }
+        ensure!(
+            !self.arm.library.is_a_server(),
+            "`server` is only for dry runs: measure a server with a plan, as docs/servers.md shows"
+        );
         let mut command = vec![self.interpreter.clone()];
         command.extend(self.arguments(Path::new("{harness}"), Path::new("{model}")));
         let of_a_sample = "--token-ids {token_ids} --generate {generate} --split {split}";
@@ -135,6 +134,8 @@ impl<L: Library> Tracer for Located<L> {
             .library
             .cache_shrinks_at()
             .map(|it| whole(workload.total().min(it + step + 1)));
-        splits::hardest(workload, step, unfused_steps).into_iter().chain(turn).collect()
+        // A server copies a history into an array of its exact length, which the next step must grow.
+        let full_every = if self.arm.library.is_a_server() { 1 } else { CACHE_STRIDE };
+        splits::hardest(workload, step, full_every, unfused_steps).into_iter().chain(turn).collect()
     }
 }

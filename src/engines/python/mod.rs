@@ -62,9 +62,9 @@ pub trait Library: Clone + Send + Sync + 'static {
         false
     }
 
-    /// An option that only a dry run can follow.
-    fn dry_only_option(&self) -> Option<&'static str> {
-        None
+    /// Whether it is traced as the library's server, which a sample cannot be.
+    fn is_a_server(&self) -> bool {
+        false
     }
 
     fn needs_cuda(&self) -> bool {

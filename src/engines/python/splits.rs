@@ -8,14 +8,20 @@ use crate::trace::{CACHE_STRIDE, Workload};
 /// Long enough for the kernels of prefill.
 const SHORTEST_STEP: usize = 16;
 
-/// Each ends at the `workload`'s total, or just past it where that makes the cache grow.
-pub fn hardest(workload: Workload, step: usize, unfused_steps: &[usize]) -> Vec<Workload> {
+/// Each ends at the `workload`'s total, or just past it where that makes the cache grow. A cache
+/// is full at each multiple of `full_every` tokens.
+pub fn hardest(
+    workload: Workload,
+    step: usize,
+    full_every: usize,
+    unfused_steps: &[usize],
+) -> Vec<Workload> {
     let total = workload.total();
     // The prompt's last token is fed alone.
     let ending_with = |prefilled: usize, last_step: usize| {
         let cached = total - prefilled - 1;
         let cached =
-            if last_step < CACHE_STRIDE { cached.next_multiple_of(CACHE_STRIDE) } else { cached };
+            if last_step < CACHE_STRIDE { cached.next_multiple_of(full_every) } else { cached };
         Workload { tokens: prefilled + 1, cached, generate: 0, ..workload }
     };
     let mut requests = Vec::new();

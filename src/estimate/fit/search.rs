@@ -14,7 +14,8 @@ use crate::util::{limits, units};
 
 /// A setting that changes the outputs is not offered for a prompt that is longer by less than this.
 const LEAST_GAIN: f64 = 1.05;
-/// What is left for a chat template to add to the prompt, as far as the context has room.
+/// What is left for a chat template, as far as the context has room. It adds to every turn, so it
+/// gets an eighth of the history and the prompt, but no less than half of this and no more than this.
 const TEMPLATE_TOKENS: usize = 256;
 /// Among more settings than this, the search halves the range.
 const FEW_SETTINGS: usize = 4;
@@ -138,7 +139,8 @@ impl Search<'_> {
         tokens: usize,
         thorough: bool,
     ) -> Result<Choice> {
-        let mut workload = self.question.scenario.workload(tokens + TEMPLATE_TOKENS);
+        let mut workload = self.question.scenario.workload(tokens);
+        workload.tokens += (workload.total() / 8).clamp(TEMPLATE_TOKENS / 2, TEMPLATE_TOKENS);
         let likeliest =
             |it: &Estimator, workload| it.engine.tracer.hardest_requests(workload, &[])[0];
         if let Some(context) = estimator.subject.context() {
