@@ -19,7 +19,7 @@ use crate::util::grouped;
 use crate::util::units::{MIB, count, listed, size, tokens};
 
 /// A marker that starts so is for the report's reader.
-const REMARK: &str = "remark: ";
+pub const REMARK: &str = "remark: ";
 /// An odd sample that is nearer to the median than this share of it is not worth a warning.
 const TELLING_ODDITY: f64 = 0.05;
 

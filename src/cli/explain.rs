@@ -1,6 +1,6 @@
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
 use super::flags::DryRunArgs;
 use super::{command_to_repeat, output};
@@ -11,6 +11,7 @@ use crate::archive::writer;
 use crate::report::{self, estimate};
 use crate::sweep::settings::Settings;
 use crate::sweep::{Progress, Sweep};
+use crate::util::files::temporary_folder;
 use crate::util::interrupt;
 
 /// List the buffers that are alive at the peak, and the lines that make them
@@ -72,7 +73,7 @@ pub fn run(Args { flags, dry, out, command }: Args) -> Result<Verdict> {
         skips_f32: true,
         ..Settings::default()
     };
-    let scratch = tempfile::tempdir().context("cannot make a temporary folder: check TMPDIR")?;
+    let scratch = temporary_folder()?;
     let mut sweep = Sweep::open(
         &settings.over(plan, &flags.arms)?,
         &command_to_repeat(),

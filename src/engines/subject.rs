@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use tempfile::TempDir;
 
 use crate::model::config::Config;
@@ -81,8 +81,7 @@ impl Subject {
             });
         }
         let mut config = model.config()?.reshaped(overrides.layers, None)?;
-        let scratch =
-            tempfile::tempdir().context("cannot make a temporary folder: check TMPDIR")?;
+        let scratch = files::temporary_folder()?;
         if overrides.bits.or(overrides.layers).is_none() {
             source::move_beside_its_headers(model, &mut config, scratch.path())?;
         }
@@ -142,6 +141,14 @@ impl Subject {
     pub fn is_synthetic(&self) -> bool {
         self.config().is_some_and(|config| config.is_synthetic())
             || self.gguf.as_ref().is_some_and(Gguf::is_synthetic)
+    }
+
+    pub fn vocabulary(&self) -> Option<usize> {
+        match (&self.gguf, self.checkpoint()) {
+            (Some(gguf), _) => Some(gguf.vocabulary()? as usize),
+            (None, Ok(checkpoint)) => Some(checkpoint.architecture.vocabulary()),
+            (None, Err(_)) => self.config()?.stated_size(&["vocab_size"]),
+        }
     }
 
     pub fn context(&self) -> Option<usize> {

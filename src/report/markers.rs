@@ -1,6 +1,7 @@
 //! What each arm printed to show which code ran.
 
 use crate::analysis::Summary;
+use crate::analysis::warnings::REMARK;
 use crate::archive::manifest::Manifest;
 use crate::archive::protocol::Line;
 use crate::util::units::{count, counted};
@@ -26,7 +27,7 @@ pub fn lines(manifest: &Manifest, summary: &Summary) -> Vec<String> {
 
 fn text(marker: &Line) -> Option<String> {
     match marker {
-        Line::Marker { text } if !text.starts_with("remark: ") => Some(format!("\"{text}\"")),
+        Line::Marker { text } if !text.starts_with(REMARK) => Some(format!("\"{text}\"")),
         Line::Scan(scan) if scan.blocks > 0 => Some(format!(
             "{} ran as {} of up to {} tokens",
             counted(scan.scans, "scan"),

@@ -26,7 +26,7 @@ pub fn lengths(settings: &Settings, setup: &Setup, measured: &[usize]) -> Vec<us
         return Vec::new();
     }
     let workload = settings.shared.load.workload(0, settings.generate.unwrap_or(DEFAULT_GENERATE));
-    let room = setup.context().map_or(usize::MAX, |context| workload.room_in(context));
+    let room = setup.room(workload);
     let chunks = measured.iter().max().map_or(0, |it| it.saturating_sub(PAST_A_CHUNK) / CHUNK);
     let mut lengths = [3, chunks.max(3)].map(|it| (it * CHUNK + PAST_A_CHUNK).min(room)).to_vec();
     lengths.dedup();

@@ -62,7 +62,7 @@ impl Sweep {
         resuming: bool,
     ) -> Result<Self> {
         planning::check(settings)?;
-        let mut setup = Setup::new(settings, None)?;
+        let mut setup = Setup::new(settings)?;
         let lengths = planning::lengths(settings, &setup)?;
         let prompts = Prompts::new(settings, &setup, &lengths)?;
         let plan = planning::plan(settings, &setup, lengths, &prompts)?;

@@ -43,7 +43,7 @@ pub fn lengths(settings: &Settings, setup: &Setup) -> Result<Vec<usize>> {
 
 fn check_room(workload: Workload, setup: &Setup) -> Result<()> {
     check_length(workload.tokens, setup.context())?;
-    let room = setup.context().map_or(usize::MAX, |context| workload.room_in(context));
+    let room = setup.room(workload);
     ensure!(
         workload.tokens <= room,
         "beside the history and the reply, the model's context has room for a prompt of {}: ask for fewer --tokens, --cached or --generate",

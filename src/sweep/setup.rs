@@ -15,6 +15,7 @@ use crate::model::prompt::gguf::{self, GgufTokenizer};
 use crate::model::prompt::{PromptMaker, TOKENIZER};
 use crate::model::source::{Located, Need};
 use crate::process::probe::host;
+use crate::trace::Workload;
 use crate::util::limits;
 
 pub struct Setup {
@@ -33,9 +34,8 @@ pub struct Model {
 }
 
 impl Setup {
-    /// `also` is what the caller needs of the model, whatever the arms do.
-    pub fn new(settings: &Settings, also: Option<Need>) -> Result<Self> {
-        Self::of(Self::ready_arms(settings)?, settings, also)
+    pub fn new(settings: &Settings) -> Result<Self> {
+        Self::of(Self::ready_arms(settings)?, settings, None)
     }
 
     /// With their revisions built and their engines found. No model is read.
@@ -48,6 +48,7 @@ impl Setup {
         expanded.iter().map(make_ready).collect()
     }
 
+    /// `also` is what the caller needs of the model, whatever the arms do.
     pub fn of(mut arms: Vec<ReadyArm>, settings: &Settings, also: Option<Need>) -> Result<Self> {
         let needs = arms.iter().flat_map(|ReadyArm { engine, plan, .. }| {
             [
@@ -114,13 +115,11 @@ impl Setup {
         }
         // Without a vocabulary there is no falling back on seeded ids, which are not text.
         let may_seed = subject.folder.join(TOKENIZER).exists() || !any_arm(ArmPlan::needs_text);
-        let known =
-            subject.checkpoint().ok().map(|checkpoint| checkpoint.architecture.vocabulary());
-        let vocabulary = known.or_else(|| subject.config()?.stated_size(&["vocab_size"]));
+
         Ok(Some(PromptMaker::new(
             subject.folder.clone(),
             settings.prompt_file.clone(),
-            vocabulary.filter(|_| may_seed),
+            subject.vocabulary().filter(|_| may_seed),
         )))
     }
 
@@ -145,6 +144,11 @@ impl Setup {
                 gguf::PROGRAM
             )
         })
+    }
+
+    /// The longest prompt that the context has room for, beside the history and the reply.
+    pub fn room(&self, workload: Workload) -> usize {
+        self.context().map_or(usize::MAX, |context| workload.room_in(context))
     }
 
     /// The most tokens that the model takes, where an arm that this tool provides is limited to it.

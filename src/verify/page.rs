@@ -24,7 +24,7 @@ pub fn document(answer: &Answer, command: &[String], start: &[String]) -> Docume
     let mut blocks = blocks(answer);
     blocks.rotate_right(1);
     let mut document = Document { title: "ssd-bench verify".into(), blocks };
-    let version = format!("With ssd-bench {}:", env!("CARGO_PKG_VERSION"));
+    let version = format!("With ssd-bench {}:", crate::archive::VERSION);
     document.section("To repeat it", [Block::Paragraph(version), Block::Code(shell_line(command))]);
     for (index, (check, _)) in answer.sections.iter().flat_map(Section::failures).enumerate() {
         let Some(config) = &check.config else { continue };

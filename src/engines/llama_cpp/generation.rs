@@ -103,7 +103,7 @@ impl Generator for Running<'_> {
 
 impl Server {
     fn start(located: &Located, subject: &Subject, key: (PathBuf, Option<usize>)) -> Result<Self> {
-        let folder = tempfile::tempdir().context("cannot make a temporary folder: check TMPDIR")?;
+        let folder = files::temporary_folder()?;
         let mut model = subject.folder.clone();
         if subject.gguf.is_none() {
             model = folder.path().join("model.gguf");

@@ -17,6 +17,7 @@ use crate::engines::{Measure, Tracer, Usage};
 use crate::model::gguf::header::Header;
 use crate::model::source::{NO_GGUF, Need};
 use crate::trace::{CACHE_STRIDE, Device, DryRuns, Workload};
+use crate::util::files::temporary_folder;
 
 const DRY_LOADER: &str = "llama-fit-params";
 /// Its default `-b`.
@@ -149,8 +150,7 @@ impl Tracer for Located {
             let rest = (program, &self.options.settings, device, gguf.sha256());
             memo = Memo::lasting(&build.command(DRY_LOADER)?, rest)?;
         }
-        let scratch =
-            tempfile::tempdir().context("cannot make a temporary folder: check TMPDIR")?;
+        let scratch = temporary_folder()?;
         let write = move |header| {
             gguf.write_hollow(scratch.path(), header)
                 .context("cannot write a sparse file: check TMPDIR")

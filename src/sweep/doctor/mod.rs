@@ -72,14 +72,10 @@ fn sweep(
         tokens: Some(tokens),
         reps: Some(1),
         admission: Some(predicts),
+        skips_f32: true,
         ..Settings::default()
     };
-    let mut sweep = Sweep::open(
-        &Settings { skips_f32: true, ..settings },
-        &[],
-        &folder.path().join("archive"),
-        false,
-    )?;
+    let mut sweep = Sweep::open(&settings, &[], &folder.path().join("archive"), false)?;
     sweep.run(&Progress::default())?;
     Ok((sweep, folder))
 }

@@ -15,12 +15,12 @@ use crate::analysis::outputs::logit_tolerance;
 use crate::engines::generation::Generate;
 use crate::engines::subject::Subject;
 use crate::model::encoding::Dtype;
-use crate::model::gguf::Gguf;
 use crate::model::source::Need;
 use crate::sweep::arm::ReadyArm;
 use crate::sweep::settings::Settings;
 use crate::sweep::setup::Setup;
 use crate::util::console::note;
+use crate::util::files::temporary_folder;
 use crate::util::interrupt;
 use models::Variant;
 use reference::Reference;
@@ -61,7 +61,7 @@ fn on_each_model(
     out: Option<&Path>,
     mut trial: impl FnMut(&Subject, bool, &mut dyn FnMut(Check)) -> Result<()>,
 ) -> Result<()> {
-    let scratch = tempfile::tempdir().context("cannot make a temporary folder: check TMPDIR")?;
+    let scratch = temporary_folder()?;
     let (all, original) = (variants.len() + given.iter().len(), given.map(|it| &*it.folder));
     for (index, variant) in
         given.map(|_| None).into_iter().chain(variants.iter().map(Some)).enumerate()
@@ -153,15 +153,11 @@ fn through_entry_points(
         let reference = checkpoint.as_ref().ok().map(|it| Reference::load(it)).transpose()?;
         let is_recurrent =
             checkpoint.as_ref().is_ok_and(|it| it.architecture.scans().next().is_some());
-        let stated = || subject.config()?.stated_size(&["vocab_size"]);
-        let vocabulary = checkpoint.as_ref().ok().map(|it| it.architecture.vocabulary());
-        let vocabulary = vocabulary
-            .or_else(stated)
-            .or_else(|| subject.gguf.as_ref().and_then(Gguf::vocabulary).map(|it| it as usize));
+
         only_itself = only_itself.or(checkpoint.is_err().then(|| generator.precision(subject)));
         let mut trial = Trial { label: &label, generator: &mut *generator, subject, reference };
         trial.run(
-            vocabulary.context("the model does not state the size of its vocabulary")?,
+            subject.vocabulary().context("the model does not state the size of its vocabulary")?,
             |check| {
                 has_recurrence |= is_recurrent && check.result != Mark::CannotRun;
                 add(check)

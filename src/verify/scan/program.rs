@@ -16,6 +16,7 @@ use crate::engines::Place;
 use crate::model::encoding::Dtype;
 use crate::process::launch::{keeper, logged};
 use crate::util::console::note;
+use crate::util::files::temporary_folder;
 use crate::util::interrupt;
 use crate::verify::{Check, Mark, Section};
 
@@ -54,8 +55,7 @@ impl Suite {
 
     /// The failing cases are exported to `out`.
     pub fn check(self, command: &[String], out: Option<&Path>) -> Result<Section> {
-        let scratch =
-            tempfile::tempdir().context("cannot make a temporary folder: check TMPDIR")?;
+        let scratch = temporary_folder()?;
         let (mut cases, results) = (self.cases(), scratch.path().join("results"));
         cases.sort_by_key(|case| case.truth.y.len());
         cases
