@@ -126,11 +126,12 @@ pub fn write(shards: &[Archive], out: &Path) -> Result<(Writer, Archive)> {
     for shard in shards {
         let index = shard.manifest.shard.as_ref().map_or(0, |it| it.index);
         files::replace(&out.join(shard_manifest_name(index)), read(shard, MANIFEST)?)?;
-        for name in
-            checksums::compute(&shard.folder)?.keys().filter(|it| Path::new(it).starts_with(IN_F32))
-        {
-            fs::create_dir_all(out.join(name).parent().unwrap_or(out))?;
-            files::replace(&out.join(name), read(shard, name)?)?;
+        if let Some(in_f32) = &shard.in_f32 {
+            for name in checksums::compute(&in_f32.folder)?.keys() {
+                let path = out.join(IN_F32).join(name);
+                fs::create_dir_all(path.parent().unwrap_or(out))?;
+                files::replace(&path, read(in_f32, name)?)?;
+            }
         }
         for (planned, sample) in shard.manifest.slots().zip(&shard.samples) {
             if sample.run.is_some() {

@@ -108,9 +108,8 @@ impl Sweep {
                 return Err(error.context(KEPT));
             }
             history.add(&sample);
-            let all = self.archive.samples.iter().chain([&sample]);
-            progress.finished(&sample, progress::remaining(&manifest, all));
             self.archive.samples.push(sample);
+            progress.finished(&self.archive);
         }
         self.trace_cells(&manifest, progress)?;
         self.run_in_f32(progress)

@@ -6,8 +6,7 @@ use anyhow::Result;
 use indicatif::{HumanDuration, ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::archive::Archive;
-use crate::archive::manifest::Manifest;
-use crate::archive::sample::{Sample, Status};
+use crate::archive::sample::Status;
 use crate::util::console::note;
 use crate::util::units;
 
@@ -43,8 +42,9 @@ impl Progress {
     }
 
     /// Where there is no terminal to draw a bar on, each sample gets a line.
-    pub(super) fn finished(&self, sample: &Sample, remaining: Duration) {
-        let Some(bar) = &self.0 else { return };
+    pub(super) fn finished(&self, archive: &Archive) {
+        let (Some(bar), Some(sample)) = (&self.0, archive.samples.last()) else { return };
+        let remaining = remaining(archive);
         let left = if remaining < LONG {
             String::new()
         } else {
@@ -66,14 +66,10 @@ impl Progress {
 }
 
 /// Each slot that is left is taken to be like its arm's last sample, with a prefill in proportion to its length.
-pub(super) fn remaining<'a>(
-    manifest: &Manifest,
-    samples: impl Iterator<Item = &'a Sample>,
-) -> Duration {
-    let (samples, arms): (Vec<_>, _) = (samples.collect(), &manifest.plan.arms);
+fn remaining(Archive { manifest, samples, .. }: &Archive) -> Duration {
     let last_of =
         |name: &str| samples.iter().rfind(|it| it.slot.cell.arm == name).or(samples.last());
-    let lasts: Vec<_> = arms.iter().map(|arm| last_of(&arm.name)).collect();
+    let lasts: Vec<_> = manifest.plan.arms.iter().map(|arm| last_of(&arm.name)).collect();
     let seconds = manifest.slots().skip(samples.len()).filter_map(|planned| {
         let last = lasts[planned.arm]?;
         let whole = last.run.as_ref()?.wall_seconds;

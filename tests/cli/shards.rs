@@ -77,3 +77,15 @@ fn a_merge_that_was_cut_off_can_be_repeated_and_a_whole_one_is_kept() {
     desk.run("merge s1 s2 --out out").exits(0);
     desk.run("audit out").exits(0);
 }
+
+#[test]
+fn a_merged_sweep_in_half_precision_keeps_its_runs_in_f32() {
+    let desk = Desk::new();
+    let sweep = "sweep --tokens 20,40 --reps 1 --arms quadratic,chunked --dtype bf16 --engine cpu";
+    for shard in [1, 2] {
+        desk.run(&format!("{sweep} --shard {shard}/2 --out s{shard}")).exits(0);
+    }
+    desk.run("merge s1 s2 --out out").exits(0);
+    assert_eq!(desk.json("out/summary.json")["in_f32"][1]["output"]["result"], "same");
+    desk.run("audit out").exits(0);
+}

@@ -155,7 +155,13 @@ fn through_entry_points(
             checkpoint.as_ref().is_ok_and(|it| it.architecture.scans().next().is_some());
 
         only_itself = only_itself.or(checkpoint.is_err().then(|| generator.precision(subject)));
-        let mut trial = Trial { label: &label, generator: &mut *generator, subject, reference };
+        let mut trial = Trial {
+            label: &label,
+            generator: &mut *generator,
+            subject,
+            reference,
+            alone: Default::default(),
+        };
         trial.run(
             subject.vocabulary().context("the model does not state the size of its vocabulary")?,
             |check| {

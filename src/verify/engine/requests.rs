@@ -1,5 +1,7 @@
 //! One model through an engine's own entry points: whole, in steps, from a saved cache and in a batch.
 
+use std::collections::HashMap;
+
 use anyhow::Result;
 use fastrand::Rng;
 
@@ -29,6 +31,8 @@ pub struct Trial<'a> {
     pub subject: &'a Subject,
     /// Absent where the engine can only be compared with itself.
     pub reference: Option<Reference>,
+    /// Without a reference: the reply to each prompt that has been run alone and whole.
+    pub alone: HashMap<Vec<u32>, Vec<Step>>,
 }
 
 /// How far one step of a reply is from what it should be.
@@ -145,20 +149,23 @@ impl Trial<'_> {
                 differences.extend(self.against_the_reference(row, prompt, reply, None)?);
                 continue;
             }
-            let alone = Request {
-                prompts: vec![prompt.clone()],
-                replies: vec![REPLY],
-                step: None,
-                saved: 0,
-            };
-            match self.generator.generate(self.subject, &alone)? {
-                Outcome::Replies(alone) => {
-                    differences.extend(self.against_itself(row, reply, &alone[0]))
-                }
-                Outcome::Refusal(reason) | Outcome::Error(reason) | Outcome::Crash(reason) => {
-                    return Ok(Some((Mark::CannotRun, reason)));
+            if !self.alone.contains_key(prompt) {
+                let alone = Request {
+                    prompts: vec![prompt.clone()],
+                    replies: vec![REPLY],
+                    step: None,
+                    saved: 0,
+                };
+                match self.generator.generate(self.subject, &alone)? {
+                    Outcome::Replies(mut replies) => {
+                        self.alone.insert(prompt.clone(), replies.remove(0));
+                    }
+                    Outcome::Refusal(reason) | Outcome::Error(reason) | Outcome::Crash(reason) => {
+                        return Ok(Some((Mark::CannotRun, reason)));
+                    }
                 }
             }
+            differences.extend(self.against_itself(row, reply, &self.alone[prompt]));
         }
         let worst = differences.iter().max_by(|a, b| a.error.total_cmp(&b.error));
         (check.output_error, check.limit) = (worst.map(|it| it.error), worst.map(|it| it.limit));
